@@ -1,0 +1,29 @@
+//! The contract with users: specs, operations, replies, events and error codes.
+//!
+//! Each operation is one request type, listed once in [`operation`] with its reply. Every front and every
+//! schema follows from that list. While an operation runs it may take [`Input`] and send [`Event`]s.
+
+mod call;
+mod error;
+mod exec;
+mod file;
+mod history;
+mod image;
+pub mod operation;
+mod sandbox;
+mod system;
+mod text;
+mod units;
+
+pub use call::*;
+pub use error::*;
+pub use exec::*;
+pub use file::*;
+pub use history::*;
+pub use image::*;
+pub use jiff::Timestamp;
+pub use operation::{Operation, Request};
+pub use sandbox::*;
+pub use system::*;
+pub use text::*;
+pub use units::*;

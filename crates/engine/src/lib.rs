@@ -1,0 +1,1 @@
+//! Lifecycle, supervisor and history.

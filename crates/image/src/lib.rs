@@ -1,0 +1,1 @@
+//! OCI images to trees and back, and trees to root disks.

@@ -1,0 +1,1 @@
+//! Installs guest kernels and builds their initramfs.

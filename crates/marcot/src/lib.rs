@@ -1,0 +1,1 @@
+//! Sandboxes for AI agents, with undo.

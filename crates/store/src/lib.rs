@@ -1,0 +1,1 @@
+//! Objects, trees and the graph of nodes.
