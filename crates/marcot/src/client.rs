@@ -1,0 +1,85 @@
+//! Calls operations.
+
+use std::marker::PhantomData;
+use std::path::Path;
+
+use marcot_api::{Error, Event, Input, Operation, Result};
+use marcot_engine::{Caller, Engine, Io};
+use serde::de::DeserializeOwned;
+use tokio::sync::mpsc;
+use tokio::task::JoinHandle;
+
+/// Drives the sandboxes of one home. It is cheap to clone, and is used inside a tokio runtime.
+#[derive(Clone)]
+pub struct Client {
+    engine: Engine,
+}
+
+impl Client {
+    /// Uses `MARCOT_HOME`, or else `marcot` in the XDG data directory.
+    pub fn from_env() -> Result<Client> {
+        Client::with_home(marcot_engine::default_home()?)
+    }
+
+    /// Keeps all state in this directory, which is made on first use.
+    pub fn with_home(home: impl AsRef<Path>) -> Result<Client> {
+        Ok(Client { engine: Engine::new(home.as_ref())? })
+    }
+
+    /// Starts an operation whose input or events matter.
+    pub fn call<O: Operation>(&self, operation: O) -> Call<O::Reply> {
+        let (io, caller) = Io::pair();
+        let task = tokio::spawn(self.engine.clone().perform(operation.into(), io));
+        Call { caller, task, outcome: None, reply: PhantomData }
+    }
+
+    /// Performs an operation with no input, and drops its events.
+    pub async fn send<O: Operation>(&self, operation: O) -> Result<O::Reply> {
+        self.call(operation).reply().await
+    }
+}
+
+/// A running operation. Dropping it is like a client's going away: a job runs on, an upload is abandoned.
+pub struct Call<R> {
+    caller: Caller,
+    task: JoinHandle<Result<serde_json::Value>>,
+    outcome: Option<Result<serde_json::Value>>,
+    reply: PhantomData<fn() -> R>,
+}
+
+impl<R: DeserializeOwned> Call<R> {
+    /// Where the operation's input goes.
+    pub fn input(&self) -> mpsc::Sender<Input> {
+        self.caller.input.clone()
+    }
+
+    /// The next event, or `None` once only the reply is left. It can be cancelled without loss.
+    pub async fn event(&mut self) -> Option<Event> {
+        if self.outcome.is_none() {
+            let joined = tokio::select! {
+                biased;
+                Some(event) = self.caller.events.next() => return Some(event),
+                joined = &mut self.task => joined,
+            };
+            self.outcome = Some(joined.unwrap_or_else(|error| Err(Error::internal(error))));
+            self.caller.events.close();
+        }
+        self.caller.events.next().await
+    }
+
+    /// Waits for the reply, dropping the events that are left.
+    pub async fn reply(mut self) -> Result<R> {
+        loop {
+            while self.event().await.is_some() {}
+            if let Some(outcome) = self.outcome.take() {
+                return serde_json::from_value(outcome?).map_err(Error::internal);
+            }
+        }
+    }
+}
+
+impl<R> Drop for Call<R> {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}
