@@ -182,3 +182,6 @@ fn damaged(fault: String) -> Error {
 fn corrupt(message: impl Into<String>) -> Error {
     Error::new(Code::Corrupt, message).hint("fetch the kernel again, or choose another")
 }
+
+#[cfg(test)]
+mod tests;
