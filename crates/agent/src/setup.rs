@@ -1,0 +1,176 @@
+//! Gives the guest its identity, after a start and after every restore.
+
+use std::cell::RefCell;
+use std::ffi::CString;
+use std::fs::File;
+use std::io::{self, Write};
+use std::time::Duration;
+
+use marcot_protocol::job::{Exit, Spawn};
+use marcot_protocol::{ByteString, Cause, Failure, Outcome, Setup, Tmpfs};
+use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, ResolveFlags};
+use rustix::mount::MountFlags;
+use tokio::time::Instant;
+
+use crate::failure::{Context, log, tolerate};
+use crate::guest::guest;
+use crate::job::{DEFAULT_PATH, Jobs};
+use crate::paths::{self, shown};
+
+const HOOKS: &str = "/etc/marcot/after-restore.d";
+/// For all hooks together.
+const HOOK_PATIENCE: Duration = Duration::from_secs(10);
+const HOSTS: &str = "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n";
+const HOSTS_LIMIT: u64 = 16 << 20;
+const RESOLVER: &str = "# This sandbox has no network.\n";
+
+/// What earlier calls have put in place. An undo keeps the identity, and so has next to nothing to do.
+#[derive(Default)]
+pub struct Identity {
+    /// The hostname and the machine id.
+    names: RefCell<Option<(String, String)>>,
+    mounted: RefCell<Vec<String>>,
+}
+
+impl Identity {
+    /// Copies the managed files up ahead of time, so that a restored template only has to write into them.
+    pub fn prepare(&self) {
+        self.write_names("localhost", &"0".repeat(32));
+    }
+
+    pub fn apply(&self, setup: &Setup) -> Outcome<()> {
+        rustix::system::sethostname(setup.hostname.as_bytes())
+            .context(format_args!("setting the hostname to {:?}", setup.hostname))?;
+        self.write_names(&setup.hostname, &setup.machine_id);
+        let mut mounted = self.mounted.borrow_mut();
+        // Parents first, or they would cover what is below them.
+        let mut wanted: Vec<_> = setup.tmpfs.iter().collect();
+        wanted.sort_by_key(|tmpfs| tmpfs.path.len());
+        for tmpfs in wanted {
+            if !mounted.contains(&tmpfs.path) {
+                mount_tmpfs(tmpfs)?;
+                mounted.push(tmpfs.path.clone());
+            }
+        }
+        Ok(())
+    }
+
+    /// A guest works without these files, so whatever its user has done to `/etc` or the disk is no failure.
+    fn write_names(&self, hostname: &str, machine_id: &str) {
+        let names = (hostname.to_owned(), machine_id.to_owned());
+        let old = self.names.replace(Some(names.clone()));
+        if old.as_ref() == Some(&names) {
+            return;
+        }
+        let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let resolve = ResolveFlags::NO_MAGICLINKS | ResolveFlags::NO_XDEV;
+        let etc = match rustix::fs::openat2(CWD, "/etc", flags, Mode::empty(), resolve) {
+            Ok(etc) => File::from(etc),
+            Err(error) => return log(format_args!("/etc: {error}")),
+        };
+        let mtime = etc.metadata().and_then(|metadata| metadata.modified());
+
+        let edited = old.as_ref().and_then(|(old, _)| {
+            rename_host(&paths::read_start(b"/etc/hosts", HOSTS_LIMIT).ok()?, old, hostname)
+        });
+        let mut files = vec![
+            ("hostname", format!("{hostname}\n")),
+            ("hosts", edited.unwrap_or_else(|| format!("{HOSTS}{}", own_line(hostname)))),
+            ("machine-id", format!("{machine_id}\n")),
+        ];
+        if old.is_none() {
+            files.push(("resolv.conf", RESOLVER.to_owned()));
+        }
+        let mut replaced = false;
+        for (name, content) in files {
+            if overwrite(&etc, name, &content).is_err() {
+                replaced = true;
+                tolerate(replace(&etc, name, &content).context(format_args!("/etc/{name}")));
+            }
+        }
+        if replaced {
+            tolerate(mtime.and_then(|mtime| etc.set_modified(mtime)).context("/etc"));
+        }
+    }
+}
+
+fn own_line(hostname: &str) -> String {
+    format!("127.0.1.1\t{hostname}\n")
+}
+
+/// Keeps the lines that the user has added, if the guest's own is still there.
+fn rename_host(hosts: &[u8], old: &str, new: &str) -> Option<String> {
+    let (before, after) = str::from_utf8(hosts).ok()?.split_once(&own_line(old))?;
+    Some([before, &own_line(new), after].concat())
+}
+
+/// Writes in place, which is cheap and works on a full disk, if that changes no other file.
+fn overwrite(etc: &File, name: &str, content: &str) -> io::Result<()> {
+    let stat = rustix::fs::statat(etc, name, AtFlags::SYMLINK_NOFOLLOW)?;
+    if paths::file_type(&stat) != FileType::RegularFile || stat.st_nlink != 1 {
+        return Err(io::ErrorKind::InvalidInput.into());
+    }
+    let mut file = File::from(paths::open_at(etc, name.as_bytes(), OFlags::WRONLY | OFlags::NOFOLLOW)?.0);
+    file.write_all(content.as_bytes())?;
+    if stat.st_size.unsigned_abs() > content.len() as u64 {
+        file.set_len(content.len() as u64)?;
+    }
+    Ok(())
+}
+
+fn replace(etc: &File, name: &str, content: &str) -> io::Result<()> {
+    let _ = rustix::fs::unlinkat(etc, name, AtFlags::empty());
+    let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+    File::from(rustix::fs::openat(etc, name, flags, Mode::from_raw_mode(0o644))?).write_all(content.as_bytes())
+}
+
+fn mount_tmpfs(tmpfs: &Tmpfs) -> Outcome<()> {
+    let what = format!("mounting a tmpfs on {}", tmpfs.path);
+    let target = paths::make_dirs(tmpfs.path.as_bytes()).context(&what)?;
+    let (stat, root) = (rustix::fs::fstat(&target).context(&what)?, rustix::fs::stat("/").context(&what)?);
+    if stat.st_dev == guest().proc_device || (stat.st_dev, stat.st_ino) == (root.st_dev, root.st_ino) {
+        return Err(Failure::new(Cause::Invalid, format!("{what}: it would cover the root or a part of /proc")));
+    }
+    let size = tmpfs.size.map(|size| format!(",size={size}")).unwrap_or_default();
+    let options = CString::new(format!("mode=1777{size}")).context(&what)?;
+    let target = format!("/proc/{}", paths::in_proc(&target));
+    rustix::mount::mount("tmpfs", target, "tmpfs", MountFlags::NOSUID | MountFlags::NODEV, &*options).context(&what)
+}
+
+/// Runs the executables that want to know of a restore. The workloads run by then, so a hook can talk to them.
+pub async fn run_hooks(jobs: &Jobs, setup: &Setup) {
+    let Ok(dir) = paths::open(HOOKS.as_bytes(), OFlags::RDONLY | OFlags::DIRECTORY) else { return };
+    let deadline = Instant::now() + HOOK_PATIENCE;
+    for (index, name) in paths::names(&dir).unwrap_or_default().into_iter().enumerate() {
+        let is_program = |stat: rustix::fs::Stat| paths::file_type(&stat).is_file() && stat.st_mode & 0o111 != 0;
+        if !rustix::fs::statat(&dir, &name[..], AtFlags::empty()).is_ok_and(is_program) {
+            continue;
+        }
+        let path = paths::join(HOOKS.as_bytes(), &name);
+        let spawn = Spawn {
+            id: format!("hook {index} at {deadline:?}"),
+            argv: vec![ByteString::from(&path[..])],
+            env: vec![("PATH".into(), ByteString::from(DEFAULT_PATH)), ("HOSTNAME".into(), ByteString::from(&*setup.hostname))],
+            ..Spawn::default()
+        };
+        match jobs.run_on_console(spawn, deadline.saturating_duration_since(Instant::now())).await {
+            Ok(Some(Exit::Code(0))) => {}
+            Ok(Some(exit)) => log(format_args!("{} failed: {exit:?}", shown(&path))),
+            Ok(None) => return log(format_args!("{} was killed: hooks get {HOOK_PATIENCE:?} in all", shown(&path))),
+            Err(failure) => log(failure),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_new_hostname_keeps_the_users_hosts() {
+        let hosts = b"127.0.0.1\tlocalhost\n127.0.1.1\tbox\n10.0.0.1 db box\n";
+        let renamed = rename_host(hosts, "box", "fork");
+        assert_eq!(renamed.as_deref(), Some("127.0.0.1\tlocalhost\n127.0.1.1\tfork\n10.0.0.1 db box\n"));
+        assert_eq!(rename_host(b"emptied", "box", "fork"), None);
+    }
+}

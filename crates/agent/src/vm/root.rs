@@ -1,0 +1,129 @@
+//! Joins the disks into the root, and enters it.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+
+use marcot_protocol::{Cause, Disk, Failure, Mount, Outcome};
+use rustix::fs::{CWD, Gid, Mode, Uid, XattrFlags};
+use rustix::mount::{MountFlags, OpenTreeFlags};
+
+use super::{entries, mount};
+use crate::failure::{Context, checked};
+use crate::guest::open_dir;
+
+// In the initramfs, which the root then covers.
+const UPPER: &str = "/writable/upper";
+const WORK: &str = "/writable/work";
+const MERGED: &str = "/merged";
+
+/// The kernel's limit on an attribute's value, and on the list of names.
+const XATTR_LIMIT: usize = 64 << 10;
+const BLKFLSBUF: libc::Ioctl = libc::_IO(0x12, 97);
+const FIFREEZE: libc::Ioctl = libc::_IOWR::<libc::c_int>(b'X' as u32, 119);
+
+/// Device nodes by serial number.
+pub struct Disks(BTreeMap<String, String>);
+
+impl Disks {
+    pub fn find() -> Outcome<Disks> {
+        let disks = entries("/sys/block").into_iter().filter_map(|disk| {
+            let serial = fs::read_to_string(disk.join("serial")).ok()?;
+            Some((serial.trim_end().to_owned(), format!("/dev/{}", disk.file_name()?.to_str()?)))
+        });
+        Ok(Disks(disks.collect()))
+    }
+
+    fn mount(&self, disk: Disk, kind: &str, flags: MountFlags, options: &str) -> Outcome<()> {
+        let serial = disk.serial();
+        let device = self.0.get(serial).ok_or_else(|| {
+            Failure::new(Cause::System, format!("no disk has the serial {serial}; the kernel needs virtio_blk"))
+        })?;
+        // What the kernel read before this machine was saved came from another disk.
+        let file = File::open(device).context(device)?;
+        // SAFETY: this request takes no argument.
+        checked(unsafe { libc::ioctl(file.as_raw_fd(), BLKFLSBUF, 0) }).context(device)?;
+        mount(device, &format!("/{serial}"), kind, flags, options)
+    }
+}
+
+pub struct Root {
+    /// A mount of the overlay alone, without what is mounted on it.
+    pub merged: OwnedFd,
+    pub upper: OwnedFd,
+    pub work: OwnedFd,
+    /// That mount is attached to nothing, and is dissolved when this is closed.
+    _clone: OwnedFd,
+}
+
+impl Root {
+    pub fn enter(disks: &Disks, how: &Mount) -> Outcome<Root> {
+        disks.mount(Disk::Image, "erofs", MountFlags::RDONLY, "")?;
+        let (top, lower) = if how.delta {
+            disks.mount(Disk::Delta, "erofs", MountFlags::RDONLY, "")?;
+            ("/delta", "/delta:/image")
+        } else {
+            ("/image", "/image")
+        };
+        disks.mount(Disk::Writable, "ext4", MountFlags::NOATIME, "noinit_itable,noauto_da_alloc,discard")?;
+        // The work directory comes last, so it shows that the upper one is complete.
+        if !fs::exists(WORK).context(WORK)? {
+            make_upper(top).context(UPPER)?;
+            fs::create_dir(WORK).context(WORK)?;
+        }
+        let options =
+            format!("lowerdir={lower},upperdir={UPPER},workdir={WORK},redirect_dir=on,index=on,metacopy=off,xino=on");
+        mount("overlay", MERGED, "overlay", MountFlags::NOATIME, &options)?;
+
+        let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+        let clone = rustix::mount::open_tree(CWD, MERGED, flags).context("cloning the root's mount")?;
+        let root = Root {
+            merged: open_dir(&clone, ".").context(MERGED)?,
+            upper: open_dir(CWD, UPPER).context(UPPER)?,
+            work: open_dir(CWD, WORK).context(WORK)?,
+            _clone: clone,
+        };
+
+        for dir in ["/dev", "/proc", "/sys", "/run"] {
+            let target = format!("{MERGED}{dir}");
+            let _ = fs::create_dir(&target);
+            rustix::mount::mount_move(dir, target).context(format_args!("mounting {dir} in the root"))?;
+        }
+        // An initramfs cannot be pivoted away. With the overlay on top of it, this is no chroot to the kernel.
+        rustix::process::chdir(MERGED)
+            .and_then(|()| rustix::mount::mount_move(".", "/"))
+            .and_then(|()| rustix::process::chroot("."))
+            .context("entering the root")?;
+        Ok(root)
+    }
+
+    /// Writes everything out and empties the journal. The file system takes no more writes.
+    pub fn seal(&self) -> Outcome<()> {
+        // Unlike a read-only remount, this works whatever is still open.
+        // SAFETY: this request ignores its argument.
+        checked(unsafe { libc::ioctl(self.upper.as_raw_fd(), FIFREEZE, 0) }).map(drop).context("syncing the disk")
+    }
+}
+
+/// The root shows the upper directory's metadata, so that starts as a copy of the lower root's.
+fn make_upper(lower: &str) -> io::Result<()> {
+    fs::create_dir_all(UPPER)?;
+    let (lower, upper) = (File::open(lower)?, File::open(UPPER)?);
+    let stat = rustix::fs::fstat(&lower)?;
+    rustix::fs::fchown(&upper, Some(Uid::from_raw(stat.st_uid)), Some(Gid::from_raw(stat.st_gid)))?;
+    rustix::fs::fchmod(&upper, Mode::from_raw_mode(stat.st_mode))?;
+    let mut names = Vec::with_capacity(XATTR_LIMIT);
+    match rustix::fs::flistxattr(&lower, rustix::buffer::spare_capacity(&mut names)) {
+        Ok(_) | Err(rustix::io::Errno::NOTSUP) => {}
+        Err(error) => return Err(error.into()),
+    }
+    for name in names.split(|&byte| byte == 0) {
+        if !name.is_empty() && !name.starts_with(b"trusted.overlay.") {
+            let mut value = Vec::with_capacity(XATTR_LIMIT);
+            rustix::fs::fgetxattr(&lower, name, rustix::buffer::spare_capacity(&mut value))?;
+            rustix::fs::fsetxattr(&upper, name, &value, XattrFlags::empty())?;
+        }
+    }
+    upper.set_modified(lower.metadata()?.modified()?)
+}
