@@ -19,8 +19,10 @@
 //! program if its `main` calls [`run_internal`], or else the one on the `PATH`.
 
 mod client;
+mod copy;
 
 pub use client::{Call, Client};
+pub use copy::{Copied, CopyFiles, Endpoint};
 pub use marcot_api as api;
 pub use marcot_api::{Error, Result};
 pub use marcot_engine::run_internal;
