@@ -1,1 +1,64 @@
-fn main() {}
+//! The `marcot` command: it parses, calls the SDK, and prints. Every rule lives behind the SDK.
+
+mod args;
+mod env_file;
+mod job;
+mod output;
+mod reference;
+mod session;
+mod show;
+mod terminal;
+mod verbs;
+
+use std::ffi::OsString;
+use std::time::Duration;
+
+use clap::Parser;
+use marcot::api::{Result, Started};
+
+use crate::args::{Cli, Manner};
+use crate::output::Output;
+
+/// How a verb ended, short of an error.
+type Status = u8;
+
+const SUCCESS: Status = 0;
+const FAILURE: Status = 1;
+const USAGE: Status = 2;
+
+fn main() {
+    marcot::run_internal();
+    let words: Vec<OsString> = std::env::args_os().collect();
+    let status = match Cli::try_parse_from(&words) {
+        Ok(cli) => run(cli),
+        Err(error) => args::explain(&error, Manner::of(&words)),
+    };
+    std::process::exit(status.into());
+}
+
+fn run(cli: Cli) -> Status {
+    let out = Output::new(cli.json);
+    let runs_command = cli.verb.runs_command();
+    let status = block_on(cli.verb.run(&out));
+    let delivered = out.delivered();
+    match status.and_then(|status| delivered.map(|()| status)) {
+        Ok(status) => status,
+        Err(error) if runs_command => {
+            let status = job::status_of(&error);
+            out.error(&error.started(Started::Unknown));
+            status
+        }
+        Err(error) => {
+            out.error(&error);
+            FAILURE
+        }
+    }
+}
+
+fn block_on(work: impl Future<Output = Result<Status>>) -> Result<Status> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(work);
+    // Blocking work that nobody waits for any more gets a moment to remove what it left half made.
+    runtime.shutdown_timeout(if result.is_ok() { Duration::ZERO } else { Duration::from_secs(1) });
+    result
+}

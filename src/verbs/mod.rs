@@ -1,0 +1,83 @@
+//! The verbs. Each module holds a group's arguments, the requests that they make, and how replies are shown.
+//!
+//! Every enum is `defer`red, so that a call builds the arguments of its own verb only.
+
+mod command;
+mod copy;
+mod files;
+mod history;
+mod image;
+mod options;
+mod sandbox;
+mod system;
+mod transfer;
+
+use clap::Subcommand;
+use marcot::api::{Error, Result, Started};
+
+use crate::output::Output;
+use crate::session::Session;
+use crate::{FAILURE, SUCCESS, Status};
+
+#[derive(Subcommand)]
+#[command(defer = true)]
+#[allow(clippy::large_enum_variant, reason = "there is one for each process")]
+pub enum Verb {
+    #[command(flatten)]
+    Command(command::Verb),
+    #[command(flatten)]
+    Sandbox(sandbox::Verb),
+    /// Copy files into, out of or between sandboxes
+    #[command(after_help = copy::HELP)]
+    Cp(copy::Cp),
+    /// Read and change the files of a running sandbox; the image needs no tools
+    #[command(subcommand)]
+    Fs(files::Verb),
+    #[command(flatten)]
+    History(history::Verb),
+    #[command(flatten)]
+    Transfer(transfer::Verb),
+    #[command(flatten)]
+    Image(image::Verb),
+    #[command(flatten)]
+    System(system::Verb),
+}
+
+impl Verb {
+    /// Whether it exits with the status of a command in the guest.
+    pub fn runs_command(&self) -> bool {
+        matches!(self, Verb::Command(_))
+    }
+
+    pub async fn run(self, out: &Output) -> Result<Status> {
+        let session = || Session::open(out);
+        match self {
+            Verb::Command(verb) => verb.run(&session().map_err(|error| error.started(Started::No))?).await,
+            Verb::Sandbox(verb) => verb.run(&session()?).await,
+            Verb::Cp(verb) => verb.run(&session()?).await,
+            Verb::Fs(verb) => verb.run(&session()?).await,
+            Verb::History(verb) => verb.run(&session()?).await,
+            Verb::Transfer(verb) => verb.run(&session()?).await,
+            Verb::Image(verb) => verb.run(&session()?).await,
+            Verb::System(verb) => verb.run(out).await,
+        }
+    }
+}
+
+/// For a verb that has nothing to print when it works.
+fn nothing<T>(_: &T) -> String {
+    String::new()
+}
+
+fn name_only<T>(name: &str, _: &T) -> String {
+    format!("{}\n", crate::show::line(name))
+}
+
+/// Fails a verb whose data has been printed. In JSON that data is all there is to say.
+fn verdict(out: &Output, error: Option<Error>) -> Status {
+    let Some(error) = error else { return SUCCESS };
+    if !out.json {
+        out.error(&error);
+    }
+    FAILURE
+}

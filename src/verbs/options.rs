@@ -1,0 +1,169 @@
+//! Options that several verbs share. The structs have no doc comments, which clap would show as a verb's help.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use clap::Args;
+use marcot::api::{Backend, Create, Error, History, OnIdle, Options, Pull, Result, Rlimit, Size, Span};
+
+use crate::args::one_of;
+use crate::env_file;
+
+#[derive(Args)]
+pub struct Environment {
+    /// Set a variable; NAME alone takes your value
+    #[arg(short, long, value_name = "NAME[=VALUE]")]
+    env: Vec<String>,
+    /// Read variables from a file of NAME=VALUE lines
+    #[arg(long, value_name = "FILE")]
+    env_file: Vec<PathBuf>,
+    /// Run commands as this user: a name or a number, and optionally :GROUP
+    #[arg(short, long)]
+    pub user: Option<String>,
+    /// Set a resource limit, such as nofile=1024:4096
+    #[arg(long, value_name = "NAME=SOFT[:HARD]")]
+    pub ulimit: Vec<Rlimit>,
+}
+
+impl Environment {
+    pub fn variables(&self) -> Result<BTreeMap<String, String>> {
+        env_file::environment(&self.env_file, &self.env)
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Sandbox options")]
+pub struct Settings {
+    /// What isolates the guest [default: the parent's, or for an image $MARCOT_BACKEND, or vm]
+    #[arg(long, value_parser = one_of::<Backend>(&["vm", "namespace"]))]
+    backend: Option<Backend>,
+    /// Limit the CPUs: a whole number on vm, a share of time on namespace
+    #[arg(long, value_name = "N")]
+    cpus: Option<f64>,
+    /// Limit the memory, such as 512M or 2g
+    #[arg(short, long, value_name = "SIZE")]
+    memory: Option<Size>,
+    /// Limit the writable layer
+    #[arg(long, value_name = "SIZE")]
+    disk: Option<Size>,
+    /// Limit the processes and threads
+    #[arg(long, value_name = "N")]
+    pids_limit: Option<u32>,
+    #[command(flatten)]
+    environment: Environment,
+    /// Run commands in this directory, which is made if it is missing
+    #[arg(short, long, value_name = "DIR")]
+    workdir: Option<String>,
+    /// Replace the image's entrypoint with a program, a JSON array, or '' for none
+    #[arg(long, value_name = "PROGRAM")]
+    entrypoint: Option<String>,
+    /// Set the guest's host name [default: the sandbox's name]
+    #[arg(long, value_name = "NAME")]
+    hostname: Option<String>,
+    /// Mount a tmpfs, which file history leaves out
+    #[arg(long, value_name = "PATH[:size=SIZE]")]
+    tmpfs: Vec<String>,
+    /// Set a label
+    #[arg(short, long, value_name = "KEY[=VALUE]")]
+    label: Vec<String>,
+    /// Stop or suspend after this long with nothing to do; 0 is never
+    #[arg(long, value_name = "DURATION")]
+    idle_timeout: Option<Span>,
+    /// What the idle timeout does
+    #[arg(long, value_name = "ACTION", value_parser = one_of::<OnIdle>(&["stop", "suspend"]))]
+    on_idle: Option<OnIdle>,
+    /// Stop this long after a start; 0 is never
+    #[arg(long, value_name = "DURATION")]
+    max_duration: Option<Span>,
+    /// What is recorded after each command [default: machine on vm, files on namespace]
+    #[arg(long, value_name = "MODE", value_parser = one_of::<History>(&["machine", "files", "manual", "off"]))]
+    history: Option<History>,
+    /// Limit what this sandbox's history may add to the store
+    #[arg(long, value_name = "SIZE")]
+    history_limit: Option<Size>,
+    /// Leave paths out of the history, as in .gitignore
+    #[arg(long, value_name = "PATTERN")]
+    ignore: Vec<String>,
+    /// Let programs in the guest list, diff and roll back this sandbox's files
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    guest_history: Option<bool>,
+}
+
+impl Settings {
+    pub fn options(self) -> Result<Options> {
+        let label = |text: &String| {
+            let (key, value) = text.split_once('=').unwrap_or((text, ""));
+            (key.into(), value.into())
+        };
+        let entrypoint = |text: String| match text.is_empty() {
+            true => Vec::new(),
+            false => serde_json::from_str(&text).unwrap_or_else(|_| vec![text]),
+        };
+        Ok(Options {
+            backend: self.backend,
+            cpus: self.cpus,
+            memory: self.memory,
+            disk: self.disk,
+            pids: self.pids_limit,
+            env: self.environment.variables()?,
+            user: self.environment.user,
+            workdir: self.workdir,
+            entrypoint: self.entrypoint.map(entrypoint),
+            hostname: self.hostname,
+            tmpfs: self.tmpfs,
+            rlimits: self.environment.ulimit,
+            labels: self.label.iter().map(label).collect(),
+            idle_timeout: self.idle_timeout,
+            on_idle: self.on_idle,
+            max_duration: self.max_duration,
+            history: self.history,
+            history_limit: self.history_limit,
+            ignore: self.ignore,
+            guest_history: self.guest_history,
+        })
+    }
+}
+
+#[derive(Args)]
+pub struct NewSandbox {
+    /// Name the sandbox
+    #[arg(long)]
+    name: Option<String>,
+    /// Remove a sandbox that has this name
+    #[arg(long)]
+    replace: bool,
+    /// When to ask the registry for the image
+    #[arg(long, value_name = "WHEN", default_value = "missing")]
+    #[arg(value_parser = one_of::<Pull>(&["missing", "always", "never"]))]
+    pull: Pull,
+    #[command(flatten)]
+    settings: Settings,
+}
+
+impl NewSandbox {
+    pub fn request(self, image: Option<String>) -> Result<Create> {
+        let mut options = self.settings.options()?;
+        // A sandbox made from a node keeps its parent's backend, whatever the environment prefers.
+        if image.is_some() && options.backend.is_none() {
+            options.backend = preferred_backend()?;
+        }
+        Ok(Create {
+            image,
+            name: self.name,
+            replace: self.replace,
+            pull: self.pull,
+            options,
+            ..Create::default()
+        })
+    }
+}
+
+fn preferred_backend() -> Result<Option<Backend>> {
+    let parse = |word: std::ffi::OsString| {
+        word.to_string_lossy().parse().map_err(|_| {
+            Error::invalid(format!("MARCOT_BACKEND is `{}`, which is no backend", word.display()))
+                .hint("set it to vm or namespace")
+        })
+    };
+    std::env::var_os("MARCOT_BACKEND").filter(|word| !word.is_empty()).map(parse).transpose()
+}
