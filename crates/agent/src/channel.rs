@@ -7,10 +7,13 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use tokio::io::unix::AsyncFd;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
+
+use crate::tasks::watch;
 
 /// How often a port without a host is looked at. It has no way to wait for one.
 const RECONNECT: Duration = Duration::from_millis(2);
+const BOTH: Interest = Interest::READABLE.add(Interest::WRITABLE);
 
 pub struct Channel {
     fd: AsyncFd<OwnedFd>,
@@ -21,7 +24,7 @@ pub struct Channel {
 impl Channel {
     pub fn new(fd: OwnedFd, is_port: bool) -> io::Result<Channel> {
         rustix::fs::fcntl_setfl(&fd, rustix::fs::OFlags::NONBLOCK)?;
-        Ok(Channel { fd: AsyncFd::new(fd)?, is_port })
+        Ok(Channel { fd: watch(fd, BOTH)?, is_port })
     }
 }
 
@@ -46,7 +49,7 @@ impl AsyncRead for Channel {
             }
             // Tokio takes a hang-up to be for ever, so it is given the port anew.
             std::thread::sleep(RECONNECT);
-            self.fd = AsyncFd::new(self.fd.get_ref().try_clone()?)?;
+            self.fd = watch(self.fd.get_ref().try_clone()?, BOTH)?;
             cx.waker().wake_by_ref();
             return Poll::Pending;
         }

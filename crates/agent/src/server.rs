@@ -9,7 +9,9 @@ use crate::channel::Channel;
 use crate::failure::Context;
 use crate::job::Jobs;
 use crate::setup::{self, Identity};
+use crate::tasks::blocking;
 use crate::vm::Machine;
+use crate::{calls, file};
 use crate::workloads::Workloads;
 
 struct Server {
@@ -45,17 +47,14 @@ pub async fn serve(channel: Channel, machine: Option<Machine>) -> Outcome<()> {
     }
 }
 
-/// Runs `work` on a thread of the pool. It must leave that thread's credentials alone.
-pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Outcome<T> + Send + 'static) -> Outcome<T> {
-    tokio::task::spawn_blocking(work).await.context("a thread of the agent")?
-}
-
 impl Server {
     /// A send fails only when the host has left the stream, and then nobody is left to tell.
     async fn answer(&'static self, mut stream: Stream) {
         let outcome = match stream.rx.message().await {
             Ok(Request::Spawn(spawn)) => return self.jobs.run(spawn, stream).await,
             Ok(Request::Attach(job)) => return self.jobs.attach(&job, stream).await,
+            Ok(Request::File(request)) => return file::answer(request, stream).await,
+            Ok(Request::GuestCalls) => return calls::relay(stream).await,
             Ok(Request::Jobs) => return drop(stream.tx.send(&Outcome::Ok(self.jobs.list())).await),
             Ok(Request::Usage) => return drop(stream.tx.send(&self.workloads.usage()).await),
             Ok(Request::Mount(how)) => self.mount(&how),

@@ -133,7 +133,7 @@ fn mount_tmpfs(tmpfs: &Tmpfs) -> Outcome<()> {
     }
     let size = tmpfs.size.map(|size| format!(",size={size}")).unwrap_or_default();
     let options = CString::new(format!("mode=1777{size}")).context(&what)?;
-    let target = format!("/proc/{}", paths::in_proc(&target));
+    let target = paths::by_descriptor(&target);
     rustix::mount::mount("tmpfs", target, "tmpfs", MountFlags::NOSUID | MountFlags::NODEV, &*options).context(&what)
 }
 

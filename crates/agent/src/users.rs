@@ -13,6 +13,10 @@ const DATABASE_LIMIT: u64 = 8 << 20;
 /// The kernel's `NGROUPS_MAX`.
 const GROUP_LIMIT: usize = 65536;
 
+/// What `EINVAL` means for an id in a namespace.
+pub const UNMAPPED: &str = "this sandbox has no such user or group id; give the host's user a large enough \
+    range in /etc/subuid and /etc/subgid, or use the vm backend";
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Account {
     pub uid: Uid,
@@ -27,14 +31,10 @@ impl Account {
         resolve(user, |path| paths::read_start(path.as_bytes(), DATABASE_LIMIT).unwrap_or_default())
     }
 
-    pub fn root() -> Account {
-        Account { uid: Uid::ROOT, gid: Gid::ROOT, groups: vec![Gid::ROOT], home: b"/".to_vec() }
-    }
-
     /// Gives the calling thread, and no other, this account's powers for good. It does not allocate.
     ///
-    /// In a namespace the thread keeps one capability that it cannot use and loses with `exec`. No workload has
-    /// that one, which alone makes the kernel refuse them this thread's memory and descriptors.
+    /// Until `exec`, the thread keeps root as its saved id and a capability that it cannot use. No workload has
+    /// both, which alone makes the kernel refuse them this thread's memory and descriptors.
     pub fn assume(&self) -> Result<(), Errno> {
         let confined = guest().confined;
         match rustix::thread::set_thread_groups(&self.groups) {
@@ -43,9 +43,8 @@ impl Account {
             result => result?,
         }
         if !self.uid.is_root() || !self.gid.is_root() {
-            rustix::thread::set_keep_capabilities(confined)?;
-            rustix::thread::set_thread_res_gid(self.gid, self.gid, self.gid)?;
-            rustix::thread::set_thread_res_uid(self.uid, self.uid, self.uid)?;
+            rustix::thread::set_thread_res_gid(self.gid, self.gid, None)?;
+            rustix::thread::set_thread_res_uid(self.uid, self.uid, None)?;
             // A change of ids resets this to the host's `fs.suid_dumpable`.
             rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
         }
@@ -64,8 +63,7 @@ impl Account {
         if errno != Errno::INVAL {
             return Failure::io(who, errno);
         }
-        let remedy = "give the host's user a large enough range in /etc/subuid and /etc/subgid, or use the vm backend";
-        Failure::new(Cause::Invalid, format!("{who}: this sandbox has no such id or group; {remedy}"))
+        Failure::new(Cause::Invalid, format!("{who}: {UNMAPPED}"))
     }
 }
 
@@ -156,7 +154,8 @@ mod tests {
     #[test]
     fn numbers_and_root_need_no_entry() {
         assert_eq!(find("70000"), Ok((70000, vec![0], "/".into())));
-        assert_eq!(resolve("root:root", |_| Vec::new()), Ok(Account::root()));
+        let root = resolve("root:root", |_| Vec::new()).unwrap();
+        assert_eq!((root.uid, root.gid), (Uid::ROOT, Gid::ROOT));
     }
 
     #[test]

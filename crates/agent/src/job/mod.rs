@@ -32,7 +32,7 @@ use self::stdio::Ends;
 use self::tail::Lane;
 use crate::failure::{Context, checked};
 use crate::guest::guest;
-use crate::server::blocking;
+use crate::tasks::{self, blocking};
 use crate::users::Account;
 use crate::workloads::{Family, Mark, Workloads, kill, thawed};
 
@@ -90,7 +90,7 @@ impl Jobs {
             checked(libc::sigprocmask(libc::SIG_SETMASK, &set, std::ptr::null_mut()))?;
             OwnedFd::from_raw_fd(checked(libc::signalfd(-1, &set, libc::SFD_NONBLOCK | libc::SFD_CLOEXEC))?)
         };
-        let signals = AsyncFd::with_interest(signals, Interest::READABLE)?;
+        let signals = tasks::watch(signals, Interest::READABLE)?;
         let jobs = Jobs { workloads, table: RefCell::default(), reaped: Notify::new(), oom_kills: Cell::new(0) };
         let jobs: &Jobs = Box::leak(Box::new(jobs));
         tokio::task::spawn_local(async move {
@@ -204,7 +204,7 @@ impl Jobs {
     }
 
     fn connect(&self, id: &JobId, started: Started) -> io::Result<(u32, Input, Output)> {
-        let watch = |fd, interest| AsyncFd::with_interest(fd, interest).map(Rc::new);
+        let watch = |fd, interest| tasks::watch(fd, interest).map(Rc::new);
         let (input, sources) = match started.ends {
             Some((Ends::Terminal(master), Ends::Terminal(slave))) => {
                 let master = watch(master, Interest::READABLE | Interest::WRITABLE)?;

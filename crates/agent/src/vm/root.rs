@@ -6,20 +6,19 @@ use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 
 use marcot_protocol::{Cause, Disk, Failure, Mount, Outcome};
-use rustix::fs::{CWD, Gid, Mode, Uid, XattrFlags};
+use rustix::fs::{CWD, Gid, Mode, Uid};
 use rustix::mount::{MountFlags, OpenTreeFlags};
 
 use super::{entries, mount};
 use crate::failure::{Context, checked};
 use crate::guest::open_dir;
+use crate::paths;
 
 // In the initramfs, which the root then covers.
 const UPPER: &str = "/writable/upper";
 const WORK: &str = "/writable/work";
 const MERGED: &str = "/merged";
 
-/// The kernel's limit on an attribute's value, and on the list of names.
-const XATTR_LIMIT: usize = 64 << 10;
 const BLKFLSBUF: libc::Ioctl = libc::_IO(0x12, 97);
 const FIFREEZE: libc::Ioctl = libc::_IOWR::<libc::c_int>(b'X' as u32, 119);
 
@@ -113,17 +112,6 @@ fn make_upper(lower: &str) -> io::Result<()> {
     let stat = rustix::fs::fstat(&lower)?;
     rustix::fs::fchown(&upper, Some(Uid::from_raw(stat.st_uid)), Some(Gid::from_raw(stat.st_gid)))?;
     rustix::fs::fchmod(&upper, Mode::from_raw_mode(stat.st_mode))?;
-    let mut names = Vec::with_capacity(XATTR_LIMIT);
-    match rustix::fs::flistxattr(&lower, rustix::buffer::spare_capacity(&mut names)) {
-        Ok(_) | Err(rustix::io::Errno::NOTSUP) => {}
-        Err(error) => return Err(error.into()),
-    }
-    for name in names.split(|&byte| byte == 0) {
-        if !name.is_empty() && !name.starts_with(b"trusted.overlay.") {
-            let mut value = Vec::with_capacity(XATTR_LIMIT);
-            rustix::fs::fgetxattr(&lower, name, rustix::buffer::spare_capacity(&mut value))?;
-            rustix::fs::fsetxattr(&upper, name, &value, XattrFlags::empty())?;
-        }
-    }
+    paths::copy_xattrs(&lower, &upper, |name| !name.starts_with(b"trusted.overlay."))?;
     upper.set_modified(lower.metadata()?.modified()?)
 }

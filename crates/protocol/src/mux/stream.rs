@@ -78,6 +78,17 @@ impl Sender {
         self.split(Kind::Aside, Kind::Aside, data).await
     }
 
+    /// Whether the peer has dropped its receiver, or the channel or epoch is lost.
+    pub fn is_closed(&self) -> bool {
+        self.credit.is_closed()
+    }
+
+    /// Waits until [`Sender::is_closed`]. It can be cancelled.
+    pub async fn closed(&mut self) {
+        // There is never this much credit, so only closing ends the wait.
+        let _ = self.credit.acquire_many(cost(WINDOW)).await;
+    }
+
     async fn split(&mut self, early: Kind, last: Kind, mut bytes: Bytes) -> io::Result<()> {
         while bytes.len() > MAX_PAYLOAD {
             self.frame(early, bytes.split_to(MAX_PAYLOAD)).await?;
