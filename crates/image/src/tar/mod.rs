@@ -1,0 +1,111 @@
+//! Tar archives, to and from trees.
+
+pub(crate) mod read;
+pub(crate) mod writer;
+
+use std::collections::HashMap;
+use std::io::{BufWriter, Write};
+use std::ops::Range;
+
+use marcot_api::{Error, Result};
+use marcot_store::{Entry, Kind, Store, TreeId};
+use marcot_store::{Meta, Special};
+
+use crate::content::{copy_range, data_ranges};
+use writer::Writer;
+
+const BLOCK: u64 = 512;
+/// In an export, a file with this many bytes of holes is written as a sparse file.
+const EXPORT_SPARSE_FROM: u64 = 1 << 20;
+/// The same in a layer. Some tools cannot pass on a layer with a sparse file, so it is a last resort.
+pub(crate) const LAYER_SPARSE_FROM: u64 = 64 << 20;
+
+/// What a tar says about one file.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Member {
+    /// As it is in the tar, and so not to be trusted.
+    pub path: Vec<u8>,
+    pub meta: Meta,
+    pub shape: Shape,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Shape {
+    Dir,
+    /// The tar holds the ranges `data`, one after the other. The rest is holes.
+    File {
+        size: u64,
+        data: Vec<Range<u64>>,
+    },
+    /// A hard link to an earlier member.
+    Link(Vec<u8>),
+    Special(Special),
+}
+
+impl Shape {
+    /// A file without holes.
+    pub fn file(size: u64) -> Shape {
+        Shape::File { size, data: (size > 0).then_some(0..size).into_iter().collect() }
+    }
+}
+
+/// The zeros that fill the last block of so many bytes.
+pub(crate) fn padding(length: u64) -> u64 {
+    length.wrapping_neg() % BLOCK
+}
+
+pub(crate) fn join(dir: &[u8], name: &[u8]) -> Vec<u8> {
+    if dir.is_empty() { name.to_vec() } else { [dir, b"/", name].concat() }
+}
+
+/// Writes `path` of a tree, with all below it, as a tar whose top entry is called `top_name`. No link in
+/// `path` is followed. With an empty `top_name`, a directory's children are at the top, and it has no entry.
+pub fn write(store: &Store, tree: TreeId, path: &[u8], top_name: &[u8], out: impl Write) -> Result<()> {
+    let mut packer = Packer::new(store, BufWriter::with_capacity(1 << 16, out), EXPORT_SPARSE_FROM);
+    store.walk(tree, path, |whole, entry| {
+        let below = &whole[path.len()..];
+        let name = if below.is_empty() {
+            top_name.into()
+        } else {
+            join(top_name, below.strip_prefix(b"/").unwrap_or(below))
+        };
+        match (name.is_empty(), entry.is_dir()) {
+            (true, true) => Ok(()),
+            (true, false) => Err(Error::invalid("a file needs a name in a tar")),
+            (false, _) => packer.add(&name, entry),
+        }
+    })?;
+    Ok(packer.tar.finish()?)
+}
+
+/// Writes entries of trees as members.
+pub(crate) struct Packer<'a, W> {
+    pub tar: Writer<W>,
+    store: &'a Store,
+    first_names: HashMap<Entry, Vec<u8>>,
+}
+
+impl<'a, W: Write> Packer<'a, W> {
+    pub fn new(store: &'a Store, out: W, sparse_from: u64) -> Self {
+        Packer { tar: Writer::new(out, sparse_from), store, first_names: HashMap::new() }
+    }
+
+    pub fn add(&mut self, path: &[u8], entry: &Entry) -> Result<()> {
+        let member = |shape| Member { path: path.into(), meta: entry.meta.clone(), shape };
+        let first =
+            entry.link.map(|_| &*self.first_names.entry(entry.clone()).or_insert_with(|| path.into()));
+        let shape = match (first.filter(|first| *first != path), &entry.kind) {
+            (Some(first), _) => Shape::Link(first.clone()),
+            (None, Kind::Dir(_)) => Shape::Dir,
+            (None, Kind::Special(special)) => Shape::Special(special.clone()),
+            (None, &Kind::File(blob)) => {
+                let member = member(Shape::File { size: blob.size, data: data_ranges(self.store, blob)? });
+                let mut content = self.store.blob_reader(blob);
+                return Ok(self
+                    .tar
+                    .add_with(&member, |range, out| Ok(copy_range(&mut content, range, out)?))?);
+            }
+        };
+        Ok(self.tar.add(&member(shape))?)
+    }
+}
