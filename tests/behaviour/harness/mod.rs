@@ -1,0 +1,177 @@
+//! Runs each test in each of its modes, and makes sure that nothing is left behind.
+
+mod command;
+mod files;
+mod image;
+mod plain;
+pub mod process;
+mod sandbox;
+mod shared;
+mod world;
+
+use std::cell::RefCell;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+pub use command::{Cmd, Running};
+pub use image::{Image, sha256};
+use libtest_mimic::{Arguments, Failed, Trial};
+pub use marcot::api::*;
+pub use sandbox::Sandbox;
+pub use world::World;
+
+pub const BUSYBOX: &str = "builtin:busybox";
+/// How long anything may take. It is only there to turn a hang into a failure.
+pub const PATIENCE: Duration = Duration::from_secs(180);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    /// No guest is involved, or the test picks its own.
+    Host,
+    /// Host processes in a temporary directory, and no marcot: this checks the test itself.
+    Plain,
+    Namespace,
+    Vm,
+    /// `vm`, with a checkpoint and a restore between steps.
+    Restored,
+    /// `namespace`, as an ordinary user with subordinate ids.
+    UserNamespace,
+    /// `namespace`, as an ordinary user without them.
+    LoneNamespace,
+    /// `vm`, as an ordinary user.
+    UserVm,
+}
+
+/// A set of modes. Those that end in `_AS_ROOT` mark tests that need root on the host.
+#[derive(Clone, Copy)]
+pub struct Modes {
+    list: &'static [Mode],
+    needs_root: bool,
+}
+
+impl Modes {
+    pub const fn of(list: &'static [Mode]) -> Modes {
+        Modes { list, needs_root: false }
+    }
+}
+
+pub const HOST: Modes = Modes::of(&[Mode::Host]);
+pub const PLAIN: Modes = Modes::of(&[Mode::Plain]);
+pub const NAMESPACE: Modes = Modes::of(&[Mode::Namespace]);
+pub const VM: Modes = Modes::of(&[Mode::Vm]);
+pub const BACKENDS: Modes = Modes::of(&[Mode::Namespace, Mode::Vm]);
+pub const BACKENDS_AS_ROOT: Modes = Modes { needs_root: true, ..BACKENDS };
+/// Both backends, and again with restores between the steps.
+pub const GUESTS: Modes = Modes::of(&[Mode::Namespace, Mode::Vm, Mode::Restored]);
+pub const GUESTS_AS_ROOT: Modes = Modes { needs_root: true, ..GUESTS };
+pub const USERS: Modes = Modes::of(&[Mode::UserNamespace, Mode::LoneNamespace, Mode::UserVm]);
+
+impl Mode {
+    fn name(self) -> &'static str {
+        match self {
+            Mode::Host => "host",
+            Mode::Plain => "plain",
+            Mode::Namespace => "namespace",
+            Mode::Vm => "vm",
+            Mode::Restored => "restored",
+            Mode::UserNamespace => "namespace_user",
+            Mode::LoneNamespace => "namespace_no_subids",
+            Mode::UserVm => "vm_user",
+        }
+    }
+
+    pub fn backend(self) -> Backend {
+        match self {
+            Mode::Vm | Mode::Restored | Mode::UserVm => Backend::Vm,
+            _ => Backend::Namespace,
+        }
+    }
+}
+
+pub struct Case {
+    pub module: &'static str,
+    pub name: &'static str,
+    pub modes: &'static [Modes],
+    pub body: fn(&World),
+}
+
+/// Defines a module's `CASES` from lines of the form `[MODES, …] test, …;`.
+macro_rules! cases {
+    ($($modes:tt $($test:ident),+;)+) => {
+        pub const CASES: &[Case] =
+            &[$($(Case { module: module_path!(), name: stringify!($test), modes: &$modes, body: $test },)+)+];
+    };
+}
+
+/// Asserts that a text holds each of some others.
+macro_rules! assert_has {
+    ($text:expr, $($part:expr),+) => {{
+        let text = &$text;
+        $(assert!(text.contains(&*$part), "{:?} is not in {text:?}", $part);)+
+    }};
+}
+
+/// Waits until `holds` does.
+#[track_caller]
+pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !holds() {
+        assert!(start.elapsed() < PATIENCE, "waited in vain until {what}");
+        std::thread::sleep((start.elapsed() / 5).clamp(Duration::from_millis(5), Duration::from_millis(500)));
+    }
+}
+
+/// Bytes of every value, the same in each run.
+pub fn noise(length: usize) -> Vec<u8> {
+    use rand::{RngCore, SeedableRng};
+    let mut bytes = vec![0; length];
+    rand::rngs::SmallRng::seed_from_u64(length as u64).fill_bytes(&mut bytes);
+    bytes
+}
+
+thread_local! {
+    static PANIC: RefCell<Option<String>> = const { RefCell::new(None) };
+}
+
+fn run(case: &Case, mode: Mode) -> Result<(), Failed> {
+    let explain = |_| PANIC.take().unwrap_or_default();
+    let world = catch_unwind(|| World::new(mode)).map_err(explain)?;
+    let outcome = catch_unwind(AssertUnwindSafe(|| (case.body)(&world))).map_err(explain);
+    let transcript = world.transcript();
+    let cleaned = catch_unwind(AssertUnwindSafe(|| world.clean_up())).map_err(explain);
+    outcome.and(cleaned).map_err(|panic| format!("{transcript}{panic}").into())
+}
+
+pub fn main(modules: &[&'static [Case]]) -> ExitCode {
+    let arguments = Arguments::from_args();
+    if std::env::var_os(process::RUN_DIR).is_none() {
+        return process::watch_over_the_run();
+    }
+    let is_root = rustix::process::geteuid().is_root();
+    if is_root {
+        shared::add_users();
+    } else {
+        eprintln!("The tests that change user, mount a disk or need the host's cgroups run only as root.");
+    }
+    let default_hook = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        if let Some(earlier) = PANIC.replace(Some(panic.to_string())) {
+            eprintln!("{earlier}");
+            default_hook(panic);
+        }
+    }));
+    let mut trials = Vec::new();
+    for case in modules.iter().copied().flatten() {
+        for (mode, needs_root) in
+            case.modes.iter().flat_map(|set| set.list.iter().map(|&mode| (mode, set.needs_root)))
+        {
+            let name =
+                format!("{}::{}::{}", mode.name(), case.module.trim_start_matches("behaviour::"), case.name);
+            let needs_root = needs_root || USERS.list.contains(&mode);
+            trials.push(Trial::test(name, move || run(case, mode)).with_ignored_flag(needs_root && !is_root));
+        }
+    }
+    trials.sort_by(|a, b| a.name().cmp(b.name()));
+    libtest_mimic::run(&arguments, trials).exit_code()
+}

@@ -1,0 +1,39 @@
+//! The behaviour suite: it drives the `marcot` binary as a user would.
+//!
+//! A test is a function of a [`harness::World`], listed in its module's `CASES` with the modes that it runs
+//! in. It is named `MODE::MODULE::FUNCTION`, so that `cargo test --test behaviour -- vm::exec::` picks some.
+
+#[macro_use]
+mod harness;
+
+mod basics;
+mod cli;
+mod copy;
+mod crashes;
+mod exec;
+mod files;
+mod history;
+mod images;
+mod jobs;
+mod lifecycle;
+mod limits;
+mod logs;
+mod terminal;
+
+fn main() -> std::process::ExitCode {
+    harness::main(&[
+        basics::CASES,
+        cli::CASES,
+        copy::CASES,
+        crashes::CASES,
+        exec::CASES,
+        files::CASES,
+        history::CASES,
+        images::CASES,
+        jobs::CASES,
+        lifecycle::CASES,
+        limits::CASES,
+        logs::CASES,
+        terminal::CASES,
+    ])
+}
