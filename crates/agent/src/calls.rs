@@ -90,7 +90,9 @@ async fn serve(mut client: UnixStream, calls: mpsc::UnboundedSender<Waiting>) ->
             calls.send((call, answer)).ok()?;
             reply.await.ok()?
         }
-        Err(fault) => GuestReply { status: 2, stdout: ByteString::new(), stderr: format!("marcot: {fault}\n") },
+        Err(fault) => {
+            GuestReply { status: 2, stdout: ByteString::new(), stderr: format!("marcot: {fault}\n") }
+        }
     };
     timeout(CLIENT_PATIENCE, client.write_all(&encode_reply(&reply)?)).await.ok()?.ok()
 }
@@ -125,7 +127,8 @@ fn install() -> io::Result<net::UnixListener> {
     let (dir, _) = make_dir(CWD, "/run/marcot")?;
     let (bin, _) = make_dir(dir.as_fd(), "bin")?;
     if rustix::fs::statat(&bin, "marcot", AtFlags::SYMLINK_NOFOLLOW).is_err() {
-        let program = rustix::fs::openat(&guest().proc, "self/exe", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?;
+        let program =
+            rustix::fs::openat(&guest().proc, "self/exe", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?;
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
         let copy = rustix::fs::openat(&bin, "marcot", flags, Mode::from_raw_mode(0o755))?;
         io::copy(&mut File::from(program), &mut File::from(copy))
@@ -147,7 +150,11 @@ pub fn client() -> ExitCode {
     let (status, stdout, stderr) = match call() {
         Ok(reply) => match decode_reply(&reply) {
             Some((status, stdout, stderr)) => (status, stdout.to_vec(), stderr.to_vec()),
-            None => (1, Vec::new(), b"marcot: no reply came; the sandbox may have been restored meanwhile\n".to_vec()),
+            None => (
+                1,
+                Vec::new(),
+                b"marcot: no reply came; the sandbox may have been restored meanwhile\n".to_vec(),
+            ),
         },
         Err(error) => {
             let hint = "hint: a sandbox reaches its own history only if it was created with --guest-history";
@@ -160,7 +167,8 @@ pub fn client() -> ExitCode {
 }
 
 fn call() -> io::Result<Vec<u8>> {
-    let mut said: Vec<u8> = std::env::args_os().skip(1).flat_map(|arg| [arg.as_bytes(), b"\0"].concat()).collect();
+    let mut said: Vec<u8> =
+        std::env::args_os().skip(1).flat_map(|arg| [arg.as_bytes(), b"\0"].concat()).collect();
     // The agent reads no more than this before it refuses.
     said.truncate(CALL_LIMIT + 1);
     let mut agent = net::UnixStream::connect(SOCKET)?;

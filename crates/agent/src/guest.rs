@@ -79,5 +79,6 @@ pub fn write_text(dir: impl AsFd, path: &str, text: &str) -> io::Result<()> {
 
 /// The number after `key` in a text of `key number` lines.
 pub fn field(text: &str, key: &str) -> Option<u64> {
-    text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.split_whitespace().next()?.parse().ok())
+    text.lines()
+        .find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.split_whitespace().next()?.parse().ok())
 }

@@ -8,7 +8,7 @@ use std::io::{self, Read};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use rustix::buffer::spare_capacity;
-use rustix::fs::{XattrFlags, AtFlags, CWD, FileType, Mode, OFlags, ResolveFlags, Stat};
+use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, ResolveFlags, Stat, XattrFlags};
 use rustix::io::Errno;
 
 use crate::guest::guest;
@@ -23,11 +23,22 @@ pub fn open_at(dir: impl AsFd, path: &[u8], flags: OFlags) -> io::Result<(OwnedF
 }
 
 /// As [`open_at`], with further limits on where the path may lead.
-pub fn resolve(dir: BorrowedFd, path: &[u8], mut flags: OFlags, how: ResolveFlags) -> io::Result<(OwnedFd, Stat)> {
+pub fn resolve(
+    dir: BorrowedFd,
+    path: &[u8],
+    mut flags: OFlags,
+    how: ResolveFlags,
+) -> io::Result<(OwnedFd, Stat)> {
     if !flags.contains(OFlags::PATH) {
         flags |= OFlags::NONBLOCK | OFlags::NOCTTY;
     }
-    let fd = rustix::fs::openat2(dir, path, flags | OFlags::CLOEXEC, Mode::empty(), how | ResolveFlags::NO_MAGICLINKS)?;
+    let fd = rustix::fs::openat2(
+        dir,
+        path,
+        flags | OFlags::CLOEXEC,
+        Mode::empty(),
+        how | ResolveFlags::NO_MAGICLINKS,
+    )?;
     let stat = rustix::fs::fstat(&fd)?;
     if stat.st_dev == guest().proc_device && is_the_agents(&fd)? {
         return Err(Errno::ACCESS.into());
@@ -40,7 +51,9 @@ fn is_the_agents(fd: &OwnedFd) -> io::Result<bool> {
     let mut names = path.to_bytes().split(|&byte| byte == b'/');
     // Each thread has a directory of its own there, although listings leave it out.
     let pid = names.nth(2).and_then(|name| str::from_utf8(name).ok()?.parse::<u32>().ok());
-    Ok(pid.is_some_and(|pid| rustix::fs::statat(&guest().proc, format!("1/task/{pid}"), AtFlags::empty()).is_ok()))
+    Ok(pid.is_some_and(|pid| {
+        rustix::fs::statat(&guest().proc, format!("1/task/{pid}"), AtFlags::empty()).is_ok()
+    }))
 }
 
 /// The name of an open file, relative to `/proc`.

@@ -3,16 +3,16 @@
 use std::time::Duration;
 
 use marcot_protocol::mux::{self, Stream};
-use marcot_protocol::{Cause, Failure, Mount, Outcome, Request, Setup};
+use marcot_protocol::{Cause, Failure, Outcome, Request, Setup};
 
 use crate::channel::Channel;
-use crate::failure::Context;
+use crate::failure::{Context, tolerate};
 use crate::job::Jobs;
 use crate::setup::{self, Identity};
 use crate::tasks::blocking;
 use crate::vm::Machine;
-use crate::{calls, file};
 use crate::workloads::Workloads;
+use crate::{calls, file};
 
 struct Server {
     machine: Option<&'static Machine>,
@@ -50,38 +50,45 @@ pub async fn serve(channel: Channel, machine: Option<Machine>) -> Outcome<()> {
 impl Server {
     /// A send fails only when the host has left the stream, and then nobody is left to tell.
     async fn answer(&'static self, mut stream: Stream) {
-        let outcome = match stream.rx.message().await {
-            Ok(Request::Spawn(spawn)) => return self.jobs.run(spawn, stream).await,
-            Ok(Request::Attach(job)) => return self.jobs.attach(&job, stream).await,
-            Ok(Request::File(request)) => return file::answer(request, stream).await,
-            Ok(Request::GuestCalls) => return calls::relay(stream).await,
-            Ok(Request::Jobs) => return drop(stream.tx.send(&Outcome::Ok(self.jobs.list())).await),
-            Ok(Request::Usage) => return drop(stream.tx.send(&self.workloads.usage()).await),
-            Ok(Request::Mount(how)) => self.mount(&how),
-            Ok(Request::Setup(setup)) => self.setup(&setup).await,
-            Ok(Request::Signal { job, signal, all }) => self.jobs.signal(&job, signal, all),
-            Ok(Request::Resize { job, size }) => self.jobs.resize(&job, size),
-            Ok(Request::Freeze) => self.workloads.freeze().await,
-            Ok(Request::Thaw) => {
+        let request = match stream.rx.message().await {
+            Ok(request) => request,
+            Err(error) => {
+                return drop(stream.tx.send(&Err::<(), _>(error).context("reading the request")).await);
+            }
+        };
+        let outcome = match (request, self.machine) {
+            (Request::Spawn(spawn), _) => return self.jobs.run(spawn, stream).await,
+            (Request::Attach(job), _) => return self.jobs.attach(&job, stream).await,
+            (Request::File(request), _) => return file::answer(request, stream).await,
+            (Request::GuestCalls, _) => return calls::relay(stream).await,
+            (Request::Jobs, _) => return drop(stream.tx.send(&Outcome::Ok(self.jobs.list())).await),
+            (Request::Usage, _) => return drop(stream.tx.send(&self.workloads.usage()).await),
+            (Request::Setup(setup), _) => self.setup(&setup).await,
+            (Request::Signal { job, signal, all }, _) => self.jobs.signal(&job, signal, all),
+            (Request::Resize { job, size }, _) => self.jobs.resize(&job, size),
+            (Request::Freeze, _) => self.workloads.freeze().await,
+            (Request::Thaw, _) => {
                 self.workloads.thaw().await;
                 Ok(())
             }
-            Ok(Request::EndAll { signal, grace }) => self.jobs.end_all(signal, grace).await,
-            Ok(Request::PowerOff) => self.power_off().await,
-            Ok(_) => Err(Failure::new(Cause::Invalid, "this agent does not know the request")),
-            Err(error) => Err(Failure::io("reading the request", error)),
+            (Request::EndAll { signal, grace }, _) => self.jobs.end_all(signal, grace).await,
+
+            (Request::Mount(how), Some(machine)) => machine.mount(&how).map(|()| self.identity.prepare()),
+            (Request::PowerOff, Some(machine)) => self.power_off(machine).await,
+            (Request::Track(track), Some(machine)) => {
+                async { machine.layer.track(machine.root()?, track).await }.await
+            }
+            (Request::Capture { freeze, everything }, Some(machine)) => {
+                let ready = if freeze { self.workloads.freeze().await } else { Ok(()) };
+                return machine.layer.capture(ready, everything, stream.tx).await;
+            }
+            (Request::Apply, Some(machine)) => machine.layer.apply(stream.rx).await,
+            (Request::Activity(after), Some(machine)) => {
+                return machine.layer.activity(after, stream.tx).await;
+            }
+            (_, None) => Err(Failure::new(Cause::Invalid, "this request is only for a VM")),
         };
         let _ = stream.tx.send(&outcome).await;
-    }
-
-    fn machine(&self) -> Outcome<&'static Machine> {
-        self.machine.ok_or_else(|| Failure::new(Cause::Invalid, "this request is only for a VM"))
-    }
-
-    fn mount(&self, how: &Mount) -> Outcome<()> {
-        self.machine()?.mount(how)?;
-        self.identity.prepare();
-        Ok(())
     }
 
     async fn setup(&self, setup: &Setup) -> Outcome<()> {
@@ -103,10 +110,9 @@ impl Server {
         Ok(())
     }
 
-    async fn power_off(&self) -> Outcome<()> {
-        let machine = self.machine()?;
+    async fn power_off(&self, machine: &Machine) -> Outcome<()> {
         // A process that cannot be killed is no reason to lose what the others wrote.
-        crate::failure::tolerate(self.jobs.end_all(libc::SIGKILL, Duration::ZERO).await);
+        tolerate(self.jobs.end_all(libc::SIGKILL, Duration::ZERO).await);
         machine.root().map_or(Ok(()), |root| root.seal())
     }
 }

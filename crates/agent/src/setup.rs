@@ -121,7 +121,8 @@ fn overwrite(etc: &File, name: &str, content: &str) -> io::Result<()> {
 fn replace(etc: &File, name: &str, content: &str) -> io::Result<()> {
     let _ = rustix::fs::unlinkat(etc, name, AtFlags::empty());
     let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-    File::from(rustix::fs::openat(etc, name, flags, Mode::from_raw_mode(0o644))?).write_all(content.as_bytes())
+    File::from(rustix::fs::openat(etc, name, flags, Mode::from_raw_mode(0o644))?)
+        .write_all(content.as_bytes())
 }
 
 fn mount_tmpfs(tmpfs: &Tmpfs) -> Outcome<()> {
@@ -129,12 +130,16 @@ fn mount_tmpfs(tmpfs: &Tmpfs) -> Outcome<()> {
     let target = paths::make_dirs(tmpfs.path.as_bytes()).context(&what)?;
     let (stat, root) = (rustix::fs::fstat(&target).context(&what)?, rustix::fs::stat("/").context(&what)?);
     if stat.st_dev == guest().proc_device || (stat.st_dev, stat.st_ino) == (root.st_dev, root.st_ino) {
-        return Err(Failure::new(Cause::Invalid, format!("{what}: it would cover the root or a part of /proc")));
+        return Err(Failure::new(
+            Cause::Invalid,
+            format!("{what}: it would cover the root or a part of /proc"),
+        ));
     }
     let size = tmpfs.size.map(|size| format!(",size={size}")).unwrap_or_default();
     let options = CString::new(format!("mode=1777{size}")).context(&what)?;
     let target = paths::by_descriptor(&target);
-    rustix::mount::mount("tmpfs", target, "tmpfs", MountFlags::NOSUID | MountFlags::NODEV, &*options).context(&what)
+    rustix::mount::mount("tmpfs", target, "tmpfs", MountFlags::NOSUID | MountFlags::NODEV, &*options)
+        .context(&what)
 }
 
 /// Runs the executables that want to know of a restore. The workloads run by then, so a hook can talk to them.
@@ -142,7 +147,8 @@ pub async fn run_hooks(jobs: &Jobs, setup: &Setup) {
     let Ok(dir) = paths::open(HOOKS.as_bytes(), OFlags::RDONLY | OFlags::DIRECTORY) else { return };
     let deadline = Instant::now() + HOOK_PATIENCE;
     for (index, name) in paths::names(&dir).unwrap_or_default().into_iter().enumerate() {
-        let is_program = |stat: rustix::fs::Stat| paths::file_type(&stat).is_file() && stat.st_mode & 0o111 != 0;
+        let is_program =
+            |stat: rustix::fs::Stat| paths::file_type(&stat).is_file() && stat.st_mode & 0o111 != 0;
         if !rustix::fs::statat(&dir, &name[..], AtFlags::empty()).is_ok_and(is_program) {
             continue;
         }
@@ -150,13 +156,18 @@ pub async fn run_hooks(jobs: &Jobs, setup: &Setup) {
         let spawn = Spawn {
             id: format!("hook {index} at {deadline:?}"),
             argv: vec![ByteString::from(&path[..])],
-            env: vec![("PATH".into(), ByteString::from(DEFAULT_PATH)), ("HOSTNAME".into(), ByteString::from(&*setup.hostname))],
+            env: vec![
+                ("PATH".into(), ByteString::from(DEFAULT_PATH)),
+                ("HOSTNAME".into(), ByteString::from(&*setup.hostname)),
+            ],
             ..Spawn::default()
         };
         match jobs.run_on_console(spawn, deadline.saturating_duration_since(Instant::now())).await {
             Ok(Some(Exit::Code(0))) => {}
             Ok(Some(exit)) => log(format_args!("{} failed: {exit:?}", shown(&path))),
-            Ok(None) => return log(format_args!("{} was killed: hooks get {HOOK_PATIENCE:?} in all", shown(&path))),
+            Ok(None) => {
+                return log(format_args!("{} was killed: hooks get {HOOK_PATIENCE:?} in all", shown(&path)));
+            }
             Err(failure) => log(failure),
         }
     }

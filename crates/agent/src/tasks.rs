@@ -25,14 +25,21 @@ pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Outcome<T> + Sen
 }
 
 /// Runs `work` on a thread of its own, which has no more power than a process of `user`.
-pub async fn as_user<T: Send + 'static>(user: String, work: impl FnOnce() -> Outcome<T> + Send + 'static) -> Outcome<T> {
+pub async fn as_user<T: Send + 'static>(
+    user: String,
+    work: impl FnOnce() -> Outcome<T> + Send + 'static,
+) -> Outcome<T> {
     let (done, outcome) = oneshot::channel();
     let runtime = tokio::runtime::Handle::current();
     let thread = move || {
         let _runtime = runtime.enter();
-        let assumed = Account::find(&user).and_then(|account| account.assume().map_err(|errno| account.refusal(errno)));
+        let assumed =
+            Account::find(&user).and_then(|account| account.assume().map_err(|errno| account.refusal(errno)));
         let _ = done.send(assumed.and_then(|()| work()));
     };
-    std::thread::Builder::new().stack_size(USER_STACK).spawn(thread).context("starting a thread in the agent")?;
+    std::thread::Builder::new()
+        .stack_size(USER_STACK)
+        .spawn(thread)
+        .context("starting a thread in the agent")?;
     outcome.await.map_err(io::Error::other).context("a thread of the agent")?
 }

@@ -120,7 +120,11 @@ fn resolve(spec: &str, read: impl Fn(&str) -> Vec<u8>) -> Outcome<Account> {
         uid: Uid::from_raw(uid),
         gid: Gid::from_raw(groups[0]),
         groups: groups.into_iter().map(Gid::from_raw).collect(),
-        home: entry.get(5).filter(|home| !home.is_empty() && !home.contains(&0)).map_or(&b"/"[..], |home| home).to_vec(),
+        home: entry
+            .get(5)
+            .filter(|home| !home.is_empty() && !home.contains(&0))
+            .map_or(&b"/"[..], |home| home)
+            .to_vec(),
     })
 }
 
@@ -160,7 +164,9 @@ mod tests {
 
     #[test]
     fn what_is_unknown_is_named() {
-        for (spec, name) in [("bob", "bob"), ("odd", "odd"), ("ann:wheel", "wheel"), ("4294967295", "4294967295")] {
+        for (spec, name) in
+            [("bob", "bob"), ("odd", "odd"), ("ann:wheel", "wheel"), ("4294967295", "4294967295")]
+        {
             let failure = find(spec).unwrap_err();
             assert_eq!(failure.cause, Cause::NoSuchUser);
             assert!(failure.message.contains(name), "{failure}");

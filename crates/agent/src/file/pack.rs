@@ -34,7 +34,12 @@ struct Source<'a> {
     open: &'a dyn Fn() -> io::Result<OwnedFd>,
 }
 
-pub fn pack(path: &[u8], name: &[u8], follow: bool, send: &mut dyn FnMut(Vec<u8>) -> Outcome<()>) -> Outcome<()> {
+pub fn pack(
+    path: &[u8],
+    name: &[u8],
+    follow: bool,
+    send: &mut dyn FnMut(Vec<u8>) -> Outcome<()>,
+) -> Outcome<()> {
     if name.contains(&0) {
         return Err(Failure::new(Cause::Invalid, "the name in the archive holds a NUL byte"));
     }
@@ -44,7 +49,10 @@ pub fn pack(path: &[u8], name: &[u8], follow: bool, send: &mut dyn FnMut(Vec<u8>
     let target = super::entry(Vec::new(), &stat, top, b"").target.unwrap_or_default();
     // Opened first, so that nothing is sent of a directory that cannot be read.
     let dir = paths::file_type(&stat).is_dir().then(|| open_dir(path)).transpose()?;
-    packer.add(name, &Source { path, stat: &stat, target: &target, open: &|| paths::open(path, OFlags::RDONLY) })?;
+    packer.add(
+        name,
+        &Source { path, stat: &stat, target: &target, open: &|| paths::open(path, OFlags::RDONLY) },
+    )?;
     if let Some(dir) = dir {
         walk(path, &dir, Reach::Complete, &mut |found| {
             let (entry, open) = (found.entry(path), || found.open(OFlags::empty()).map(|(file, _)| file));
@@ -62,7 +70,9 @@ impl Packer<'_> {
         let stat = source.stat;
         let kind = match paths::file_type(stat) {
             FileType::RegularFile => EntryType::Regular,
-            FileType::Directory => return self.header(EntryType::Directory, &paths::join(name, b""), b"", stat),
+            FileType::Directory => {
+                return self.header(EntryType::Directory, &paths::join(name, b""), b"", stat);
+            }
             FileType::Symlink => EntryType::Symlink,
             FileType::Fifo => EntryType::Fifo,
             FileType::CharacterDevice => EntryType::Char,

@@ -45,7 +45,10 @@ impl Glob {
         if pattern.len() > GLOB_LIMIT || pattern.matches('{').count() > GLOB_GROUPS {
             return Err(invalid(pattern, "it is too large"));
         }
-        let glob = GlobBuilder::new(pattern.trim_start_matches("./")).literal_separator(true).empty_alternates(true).build();
+        let glob = GlobBuilder::new(pattern.trim_start_matches("./"))
+            .literal_separator(true)
+            .empty_alternates(true)
+            .build();
         Ok(Glob {
             matcher: glob.map_err(|error| invalid(pattern, error.kind()))?.compile_matcher(),
             depth: if pattern.contains("**") { usize::MAX } else { pattern.matches('/').count() + 1 },
@@ -98,12 +101,17 @@ impl Pattern {
         std::iter::from_fn(move || {
             loop {
                 piece.clear();
-                if !is_text || (&mut text).take(LINE_LIMIT).read_until(b'\n', &mut piece).ok()? == 0 || piece.contains(&0) {
+                if !is_text
+                    || (&mut text).take(LINE_LIMIT).read_until(b'\n', &mut piece).ok()? == 0
+                    || piece.contains(&0)
+                {
                     return None;
                 }
                 let number = next;
                 next += u64::from(piece.ends_with(b"\n"));
-                let line = piece.strip_suffix(b"\n").map_or(&piece[..], |line| line.strip_suffix(b"\r").unwrap_or(line));
+                let line = piece
+                    .strip_suffix(b"\n")
+                    .map_or(&piece[..], |line| line.strip_suffix(b"\r").unwrap_or(line));
                 if number != reported
                     && let Some(found) = self.0.find(line)
                 {
@@ -128,7 +136,13 @@ fn excerpt(line: &[u8], position: usize) -> &[u8] {
     &line[start..boundary(line.len().min(start + TEXT_LIMIT))]
 }
 
-pub fn grep(path: &[u8], pattern: &Pattern, include: Option<&str>, limit: u32, out: &mut Reply) -> Outcome<()> {
+pub fn grep(
+    path: &[u8],
+    pattern: &Pattern,
+    include: Option<&str>,
+    limit: u32,
+    out: &mut Reply,
+) -> Outcome<()> {
     let include = include.map(Glob::new).transpose()?;
     let mut left = limit as usize;
     let mut search = |file: OwnedFd, path: &[u8], out: &mut Reply| {
@@ -140,7 +154,9 @@ pub fn grep(path: &[u8], pattern: &Pattern, include: Option<&str>, limit: u32, o
     };
     let (_, stat) = locate(path, true)?;
     match paths::file_type(&stat) {
-        FileType::RegularFile => search(paths::open(path, OFlags::RDONLY).context(shown(path))?, path, out).map(drop),
+        FileType::RegularFile => {
+            search(paths::open(path, OFlags::RDONLY).context(shown(path))?, path, out).map(drop)
+        }
         FileType::Directory => walk(path, &open_dir(path)?, Reach::Searchable, &mut |found| {
             out.check_wanted()?;
             if paths::file_type(&found.stat).is_file()
@@ -167,14 +183,18 @@ mod tests {
     #[test]
     fn a_star_stays_within_a_name() {
         let (shallow, deep) = (Glob::new("*.{rs,md}").unwrap(), Glob::new("./src/**/*.rs").unwrap());
-        assert!(shallow.matches(b"\xff.rs") && !shallow.matches(b"src/a.rs") && shallow.includes(b"src/a.rs"));
+        assert!(
+            shallow.matches(b"\xff.rs") && !shallow.matches(b"src/a.rs") && shallow.includes(b"src/a.rs")
+        );
         assert!(deep.matches(b"src/a.rs") && deep.matches(b"src/b/c/a.rs") && !deep.includes(b"a.rs"));
     }
 
     #[test]
     fn bad_and_huge_patterns_are_refused() {
         let nested = format!("{}a{}", "{a,".repeat(200), "}".repeat(200));
-        for failure in [Glob::new("[a").err(), Glob::new(&nested).err(), Pattern::new("(", false, false).err()] {
+        for failure in
+            [Glob::new("[a").err(), Glob::new(&nested).err(), Pattern::new("(", false, false).err()]
+        {
             assert_eq!(failure.unwrap().cause, Cause::Invalid);
         }
         Glob::new(&format!("{}a{}", "{a*,".repeat(GLOB_GROUPS), "}".repeat(GLOB_GROUPS))).unwrap();
@@ -183,7 +203,9 @@ mod tests {
     #[test]
     fn lines_are_numbered_from_one_and_lose_their_ends() {
         let text = "a.c\r\nabc\n\nÄ.C".as_bytes();
-        let find = |pattern, literal, ignore_case| lines(&Pattern::new(pattern, literal, ignore_case).unwrap(), text);
+        let find = |pattern, literal, ignore_case| {
+            lines(&Pattern::new(pattern, literal, ignore_case).unwrap(), text)
+        };
         assert_eq!(find(r"^\w.c$", false, false), [(1, "a.c".into()), (2, "abc".into())]);
         assert_eq!(find("ä.c", true, true), [(4, "Ä.C".into())]);
     }

@@ -60,7 +60,9 @@ impl<'a> Staged<'a> {
             Some(interim) => interim,
             None => {
                 let source = paths::in_proc(&self.file);
-                let link = |name: &[u8]| rustix::fs::linkat(&guest().proc, &source, self.dir, name, AtFlags::SYMLINK_FOLLOW);
+                let link = |name: &[u8]| {
+                    rustix::fs::linkat(&guest().proc, &source, self.dir, name, AtFlags::SYMLINK_FOLLOW)
+                };
                 match link(name) {
                     Err(Errno::EXIST) if replace => {}
                     result => return Ok(result?),

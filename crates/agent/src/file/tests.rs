@@ -26,7 +26,8 @@ fn bytes(path: &Path) -> &[u8] {
 }
 
 fn names(dir: &Path) -> Vec<String> {
-    let mut names: Vec<_> = fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
+    let mut names: Vec<_> =
+        fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
     names.sort();
     names
 }
@@ -96,7 +97,8 @@ fn an_abandoned_or_oversized_write_leaves_nothing() {
     let file = dir.path().join("file");
     // Reading a directory fails.
     put(&file, Condition::Always, b"start".chain(fs::File::open(dir.path()).unwrap())).unwrap_err();
-    let options = write::Options { mode: None, parents: false, condition: Condition::Always, size: Some(u64::MAX) };
+    let options =
+        write::Options { mode: None, parents: false, condition: Condition::Always, size: Some(u64::MAX) };
     let failure = write::write(bytes(&file), &options, &mut io::empty()).unwrap_err();
     assert_eq!(failure.errno, Some(libc::ENOSPC));
     assert!(names(dir.path()).is_empty());
@@ -180,7 +182,10 @@ fn a_cut_or_endless_archive_is_refused() {
     header.set_size(1 << 40);
     header.set_cksum();
     let mut endless = header.as_bytes().chain(io::repeat(b'x'));
-    assert_eq!(unpack::unpack(bytes(dir.path()), false, None, &mut endless).unwrap_err().cause, Cause::Invalid);
+    assert_eq!(
+        unpack::unpack(bytes(dir.path()), false, None, &mut endless).unwrap_err().cause,
+        Cause::Invalid
+    );
     assert!(names(dir.path()).is_empty());
 }
 

@@ -27,7 +27,9 @@ pub fn make_dir(path: &[u8], mode: Option<u32>, parents: bool) -> io::Result<()>
     match (rustix::fs::mkdirat(&dir, name, Mode::from_raw_mode(mode.unwrap_or(0o777))), mode) {
         (Err(Errno::EXIST), _) if parents && exists() => Ok(()),
         // A mode that was asked for is not subject to the umask.
-        (Ok(()), Some(mode)) => paths::set_mode(paths::open_at(&dir, name, CHILD_DIR | OFlags::PATH)?.0, mode),
+        (Ok(()), Some(mode)) => {
+            paths::set_mode(paths::open_at(&dir, name, CHILD_DIR | OFlags::PATH)?.0, mode)
+        }
         (result, _) => Ok(result?),
     }
 }
@@ -84,7 +86,9 @@ fn remove_at((dir, name): Name, path: &[u8], levels: u32) -> Outcome<()> {
         rustix::fs::unlinkat(dir, name, flags)
     };
     // A mount point fails here as busy, so nothing below one is touched.
-    match unlink(AtFlags::empty()).or_else(|errno| if errno == Errno::ISDIR { unlink(AtFlags::REMOVEDIR) } else { Err(errno) }) {
+    match unlink(AtFlags::empty())
+        .or_else(|errno| if errno == Errno::ISDIR { unlink(AtFlags::REMOVEDIR) } else { Err(errno) })
+    {
         Err(Errno::NOTEMPTY) if levels > 0 => {}
         result => return result.context(shown(path)),
     }

@@ -68,11 +68,13 @@ fn malformed(why: impl std::fmt::Display) -> Failure {
 pub fn unpack(path: &[u8], owners: bool, size: Option<u64>, upload: &mut dyn Read) -> Outcome<()> {
     let (top, stat) = paths::open_at(rustix::fs::CWD, path, DIRECTORY).context(shown(path))?;
     // From the root, an absolute link leads nowhere outside.
-    let is_root = rustix::fs::stat("/").is_ok_and(|root| (root.st_dev, root.st_ino) == (stat.st_dev, stat.st_ino));
+    let is_root =
+        rustix::fs::stat("/").is_ok_and(|root| (root.st_dev, root.st_ino) == (stat.st_dev, stat.st_ino));
     let within = if is_root { ResolveFlags::empty() } else { ResolveFlags::BENEATH };
     let mut room = Room::default();
     room.check(&top, size.unwrap_or(0), path)?;
-    let mut unpacker = Unpacker { path, top, within, room, buffer: vec![0; MAX_DATA], dirs: Vec::new(), dir_bytes: 0 };
+    let mut unpacker =
+        Unpacker { path, top, within, room, buffer: vec![0; MAX_DATA], dirs: Vec::new(), dir_bytes: 0 };
 
     let unpacked = unpacker.entries(upload, owners);
     let finished = unpacker.finish();
@@ -83,7 +85,8 @@ pub fn unpack(path: &[u8], owners: bool, size: Option<u64>, upload: &mut dyn Rea
 
 /// A name in an archive as a path below the destination.
 fn below(name: &[u8]) -> Outcome<Vec<u8>> {
-    let names: Vec<_> = name.split(|&byte| byte == b'/').filter(|name| !name.is_empty() && *name != b".").collect();
+    let names: Vec<_> =
+        name.split(|&byte| byte == b'/').filter(|name| !name.is_empty() && *name != b".").collect();
     if names.contains(&&b".."[..]) {
         return Err(malformed(format_args!("{} leads out of the destination", shown(name))));
     }
@@ -99,16 +102,27 @@ fn pax_time(text: &str) -> Option<Timespec> {
 }
 
 fn attributes(entry: &mut tar::Entry<impl Read>, owners: bool) -> io::Result<Attributes> {
-    let id = |id: u64| u32::try_from(id).ok().filter(|&id| id != u32::MAX).ok_or_else(|| io::Error::other("an id is too large"));
+    let id = |id: u64| {
+        u32::try_from(id)
+            .ok()
+            .filter(|&id| id != u32::MAX)
+            .ok_or_else(|| io::Error::other("an id is too large"))
+    };
     let header = entry.header();
-    let owner = if owners { Some((Uid::from_raw(id(header.uid()?)?), Gid::from_raw(id(header.gid()?)?))) } else { None };
+    let owner = if owners {
+        Some((Uid::from_raw(id(header.uid()?)?), Gid::from_raw(id(header.gid()?)?)))
+    } else {
+        None
+    };
     let mtime = Timespec { tv_sec: header.mtime()?.cast_signed(), tv_nsec: 0 };
     let mut attributes = Attributes { mode: header.mode()?, owner, mtime };
     for extension in entry.pax_extensions()?.into_iter().flatten().flatten() {
         if extension.key_bytes() == b"mtime" {
             attributes.mtime = extension.value().ok().and_then(pax_time).unwrap_or(mtime);
         } else if extension.key_bytes().starts_with(b"GNU.sparse.") {
-            return Err(io::Error::other("sparse files in pax form are not supported; pack without --sparse"));
+            return Err(io::Error::other(
+                "sparse files in pax form are not supported; pack without --sparse",
+            ));
         }
     }
     Ok(attributes)
@@ -132,7 +146,12 @@ impl Unpacker<'_> {
         Ok(())
     }
 
-    fn entry(&mut self, name: &[u8], entry: &mut tar::Entry<impl Read>, attributes: Attributes) -> Outcome<()> {
+    fn entry(
+        &mut self,
+        name: &[u8],
+        entry: &mut tar::Entry<impl Read>,
+        attributes: Attributes,
+    ) -> Outcome<()> {
         let path = paths::join(self.path, name);
         let what = shown(&path);
         let (dir, last) = self.parent(name).context(&what)?;
@@ -144,7 +163,8 @@ impl Unpacker<'_> {
         };
         let header = entry.header();
         let device = || {
-            let number = |number: io::Result<Option<u32>>| number.map(Option::unwrap_or_default).map_err(malformed);
+            let number =
+                |number: io::Result<Option<u32>>| number.map(Option::unwrap_or_default).map_err(malformed);
             Outcome::Ok(rustix::fs::makedev(number(header.device_major())?, number(header.device_minor())?))
         };
         match header.entry_type() {
@@ -164,7 +184,8 @@ impl Unpacker<'_> {
                 .and_then(|()| attributes.give_to_name(&dir, last)),
             EntryType::Link => {
                 let target = below(&target)?;
-                let (from, first) = paths::split(&target).ok_or_else(|| malformed("a hard link has no target"))?;
+                let (from, first) =
+                    paths::split(&target).ok_or_else(|| malformed("a hard link has no target"))?;
                 self.open(from, DIRECTORY).and_then(|from| {
                     replace(&dir, last, |name| rustix::fs::linkat(&from, first, &dir, name, AtFlags::empty()))
                 })
@@ -172,12 +193,22 @@ impl Unpacker<'_> {
             EntryType::Fifo => node(FileType::Fifo, 0),
             EntryType::Char => node(FileType::CharacterDevice, device()?),
             EntryType::Block => node(FileType::BlockDevice, device()?),
-            kind => return Err(malformed(format_args!("{what} is of the unknown type {:?}", char::from(kind.as_byte())))),
+            kind => {
+                return Err(malformed(format_args!(
+                    "{what} is of the unknown type {:?}",
+                    char::from(kind.as_byte())
+                )));
+            }
         }
         .context(&what)
     }
 
-    fn content<'d>(&mut self, dir: &'d OwnedFd, entry: &mut tar::Entry<impl Read>, path: &[u8]) -> Outcome<Staged<'d>> {
+    fn content<'d>(
+        &mut self,
+        dir: &'d OwnedFd,
+        entry: &mut tar::Entry<impl Read>,
+        path: &[u8],
+    ) -> Outcome<Staged<'d>> {
         let mut left = entry.size();
         if left > self.buffer.len() as u64 {
             self.room.check(dir, left, path)?;
@@ -195,7 +226,13 @@ impl Unpacker<'_> {
         Ok(file)
     }
 
-    fn directory(&mut self, name: &[u8], dir: &OwnedFd, last: &[u8], attributes: Attributes) -> io::Result<()> {
+    fn directory(
+        &mut self,
+        name: &[u8],
+        dir: &OwnedFd,
+        last: &[u8],
+        attributes: Attributes,
+    ) -> io::Result<()> {
         let _thawed = block_on(thawed());
         match rustix::fs::mkdirat(dir, last, Mode::RWXU) {
             Ok(()) => {}
@@ -212,7 +249,8 @@ impl Unpacker<'_> {
             let Ok(dir) = self.open(name, DIRECTORY | OFlags::NOFOLLOW) else { continue };
             let _thawed = block_on(thawed());
             match attributes.give(dir, true) {
-                Err(error) if error.kind() == io::ErrorKind::PermissionDenied && attributes.owner.is_none() => {}
+                Err(error)
+                    if error.kind() == io::ErrorKind::PermissionDenied && attributes.owner.is_none() => {}
                 result => result.context(shown(&paths::join(self.path, name)))?,
             }
         }
@@ -225,7 +263,9 @@ impl Unpacker<'_> {
             match opened.as_ref().map_err(Errno::from_io_error) {
                 // Something was renamed while the kernel checked a `..` in a link.
                 Err(Some(Errno::AGAIN)) => {}
-                Err(Some(Errno::XDEV)) => return Err(io::Error::other("a link leads out of the destination")),
+                Err(Some(Errno::XDEV)) => {
+                    return Err(io::Error::other("a link leads out of the destination"));
+                }
                 _ => return opened.map(|(fd, _)| fd),
             }
         }
@@ -278,7 +318,10 @@ impl Attributes {
         if has_mode {
             paths::set_mode(&file, self.mode)?;
         }
-        let times = Timestamps { last_access: Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT }, last_modification: self.mtime };
+        let times = Timestamps {
+            last_access: Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT },
+            last_modification: self.mtime,
+        };
         Ok(rustix::fs::utimensat(&guest().proc, paths::in_proc(&file), &times, AtFlags::empty())?)
     }
 }

@@ -92,7 +92,11 @@ impl Walk<'_, '_> {
     fn bear<T>(&self, result: io::Result<T>, relative: &[u8]) -> Outcome<Option<T>> {
         match result.as_ref().map_err(Errno::from_io_error) {
             Err(Some(Errno::NOENT | Errno::SRCH | Errno::NOTDIR)) => Ok(None),
-            Err(Some(Errno::ACCESS | Errno::PERM)) if self.reach != Reach::Complete && !relative.is_empty() => Ok(None),
+            Err(Some(Errno::ACCESS | Errno::PERM))
+                if self.reach != Reach::Complete && !relative.is_empty() =>
+            {
+                Ok(None)
+            }
             Ok(_) => Ok(result.ok()),
             Err(_) => result.map(Some).context(shown(&paths::join(self.top, relative))),
         }

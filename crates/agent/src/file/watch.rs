@@ -35,7 +35,8 @@ pub fn watch(path: &[u8], recursive: bool, out: &mut Reply) -> Outcome<()> {
     let what = format!("watching {}", shown(path));
     let inotify = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).context(&what)?;
     let inotify = tasks::watch(inotify, Interest::READABLE).context(&what)?;
-    let mut watcher = Watcher { inotify: inotify.get_ref(), top: path, recursive, only: None, dirs: BTreeMap::new() };
+    let mut watcher =
+        Watcher { inotify: inotify.get_ref(), top: path, recursive, only: None, dirs: BTreeMap::new() };
     if paths::file_type(&locate(path, true)?.1).is_dir() {
         watcher.add_tree(path, &open_dir(path)?, None)?;
     } else {
@@ -76,10 +77,16 @@ fn change(path: &[u8], kind: ChangeKind) -> FileOutput {
 
 impl Watcher<'_> {
     fn add(&mut self, path: Vec<u8>, dir: &OwnedFd) -> io::Result<()> {
-        let flags = WatchFlags::CREATE | WatchFlags::DELETE | WatchFlags::MODIFY | WatchFlags::ATTRIB | WatchFlags::MOVE;
+        let flags = WatchFlags::CREATE
+            | WatchFlags::DELETE
+            | WatchFlags::MODIFY
+            | WatchFlags::ATTRIB
+            | WatchFlags::MOVE;
         let flags = flags | WatchFlags::DELETE_SELF | WatchFlags::MOVE_SELF | WatchFlags::EXCL_UNLINK;
         match inotify::add_watch(self.inotify, paths::by_descriptor(dir), flags) {
-            Err(Errno::NOSPC) => Err(io::Error::other("there are more directories than fs.inotify.max_user_watches")),
+            Err(Errno::NOSPC) => {
+                Err(io::Error::other("there are more directories than fs.inotify.max_user_watches"))
+            }
             watch => {
                 self.dirs.insert(watch?, path);
                 Ok(())
@@ -107,7 +114,13 @@ impl Watcher<'_> {
         })
     }
 
-    fn report(&mut self, watch: i32, flags: ReadFlags, name: Option<&[u8]>, out: &mut Reply) -> Outcome<Next> {
+    fn report(
+        &mut self,
+        watch: i32,
+        flags: ReadFlags,
+        name: Option<&[u8]>,
+        out: &mut Reply,
+    ) -> Outcome<Next> {
         if flags.contains(ReadFlags::QUEUE_OVERFLOW) {
             // Directories may have been made unseen.
             if self.only.is_none() {
@@ -119,7 +132,9 @@ impl Watcher<'_> {
         let path = match (name, self.only) {
             (Some(name), None) => paths::join(dir, name),
             (Some(name), Some(only)) if name == only => dir.clone(),
-            (None, _) if dir == self.top && flags.intersects(ReadFlags::DELETE_SELF | ReadFlags::MOVE_SELF) => {
+            (None, _)
+                if dir == self.top && flags.intersects(ReadFlags::DELETE_SELF | ReadFlags::MOVE_SELF) =>
+            {
                 return out.send(change(self.top, ChangeKind::Removed)).map(|()| Next::Stop);
             }
             _ => {

@@ -40,7 +40,8 @@ pub fn write(path: &[u8], options: &Options, upload: &mut dyn BufRead) -> Outcom
     let mut room = Room::default();
     room.check(&dir, options.size.unwrap_or(0), path)?;
 
-    let mut file = Staged::new(&dir, if is_new && options.mode.is_none() { 0o666 } else { 0o600 }).context(&what)?;
+    let mut file =
+        Staged::new(&dir, if is_new && options.mode.is_none() { 0o666 } else { 0o600 }).context(&what)?;
     let (mut hasher, mut size) = (Sha256::new(), 0);
     loop {
         let piece = upload.fill_buf().context(&what)?;
@@ -64,7 +65,9 @@ pub fn write(path: &[u8], options: &Options, upload: &mut dyn BufRead) -> Outcom
     }
     match file.publish(&name, options.condition != Condition::Absent) {
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Err(target.exists()),
-        result => result.context(&what).map(|()| FileOutput::Written { size, sha256: hasher.finalize().into() }),
+        result => {
+            result.context(&what).map(|()| FileOutput::Written { size, sha256: hasher.finalize().into() })
+        }
     }
 }
 
@@ -99,8 +102,11 @@ struct Target<'a> {
 impl Target<'_> {
     /// The file that is to be replaced, if the user may write to it and the condition allows for it.
     fn examine(&self) -> Outcome<Option<Stat>> {
-        let stat = match (rustix::fs::statat(self.dir, self.name, AtFlags::SYMLINK_NOFOLLOW), self.condition) {
-            (Err(Errno::NOENT), Condition::Sha256(_)) => return Err(self.unmet("does not exist", Some(libc::ENOENT))),
+        let stat = match (rustix::fs::statat(self.dir, self.name, AtFlags::SYMLINK_NOFOLLOW), self.condition)
+        {
+            (Err(Errno::NOENT), Condition::Sha256(_)) => {
+                return Err(self.unmet("does not exist", Some(libc::ENOENT)));
+            }
             (Err(Errno::NOENT), _) => return Ok(None),
             (Ok(_), Condition::Absent) => return Err(self.exists()),
             (stat, _) => stat.context(shown(self.path))?,
@@ -109,7 +115,8 @@ impl Target<'_> {
             return Err(not_regular(self.path, &stat));
         }
         // A rename asks only for the right to change the directory.
-        rustix::fs::accessat(self.dir, self.name, Access::WRITE_OK, AtFlags::empty()).context(shown(self.path))?;
+        rustix::fs::accessat(self.dir, self.name, Access::WRITE_OK, AtFlags::empty())
+            .context(shown(self.path))?;
         Ok(Some(stat))
     }
 
@@ -126,7 +133,11 @@ impl Target<'_> {
                 piece => hasher.update(piece),
             }
         }
-        if hasher.finalize()[..] == *expected { Ok(()) } else { Err(self.unmet("has changed: its SHA-256 differs", None)) }
+        if hasher.finalize()[..] == *expected {
+            Ok(())
+        } else {
+            Err(self.unmet("has changed: its SHA-256 differs", None))
+        }
     }
 
     /// Gives `new` what it can of the old file's owner and attributes, and returns the mode for it.

@@ -163,7 +163,8 @@ impl Plan<'_> {
             let old = rustix::process::getrlimit(Resource::Nproc);
             let lowered = |old: Option<u64>| Some(old.map_or(limit, |old| old.min(limit)));
             let new = Rlimit { current: lowered(old.current), maximum: lowered(old.maximum) };
-            rustix::process::setrlimit(Resource::Nproc, new).map_err(|errno| (Step::Limit("nproc"), errno))?;
+            rustix::process::setrlimit(Resource::Nproc, new)
+                .map_err(|errno| (Step::Limit("nproc"), errno))?;
         }
         rustix::process::chdir(&*self.dir).map_err(|errno| (Step::Directory, errno))?;
         Err(self.execute())
@@ -174,7 +175,8 @@ impl Plan<'_> {
             rustix::io::write(cgroup, b"0")?;
         } else {
             // When memory runs out, workloads are to die before the agent does.
-            let file = rustix::fs::openat(&guest().proc, c"self/oom_score_adj", OFlags::WRONLY, Mode::empty())?;
+            let file =
+                rustix::fs::openat(&guest().proc, c"self/oom_score_adj", OFlags::WRONLY, Mode::empty())?;
             rustix::io::write(file, b"1000")?;
         }
         rustix::process::setsid()?;
@@ -232,22 +234,35 @@ impl Plan<'_> {
             (Step::Prepare, _) => (Cause::System, format!("preparing a process for {program}: {errno}")),
             (Step::Limit(name), _) => (Cause::Invalid, format!("cannot set the limit {name}: {errno}")),
             (Step::Directory, _) => (
-                if matches!(errno, Errno::NOENT | Errno::NOTDIR) { Cause::NoSuchDirectory } else { Cause::System },
+                if matches!(errno, Errno::NOENT | Errno::NOTDIR) {
+                    Cause::NoSuchDirectory
+                } else {
+                    Cause::System
+                },
                 format!("working directory {}: {errno}", shown(self.dir.to_bytes())),
             ),
             (Step::Interpreter(index), _) => {
                 let path = self.candidates[index].to_bytes();
-                let path = if path.starts_with(b"/") { path.to_vec() } else { paths::join(self.dir.to_bytes(), path) };
-                let message = match interpreter(&paths::read_start(&path, SCRIPT_HEADER).unwrap_or_default()) {
+                let path = if path.starts_with(b"/") {
+                    path.to_vec()
+                } else {
+                    paths::join(self.dir.to_bytes(), path)
+                };
+                let message = match interpreter(&paths::read_start(&path, SCRIPT_HEADER).unwrap_or_default())
+                {
                     Some(name) => format!("{program}: its interpreter {:?} was not found", shown(name)),
                     None => format!("{program}: its interpreter (the dynamic loader) was not found"),
                 };
                 (Cause::NoSuchProgram, message)
             }
-            (Step::Execute, Errno::NOENT | Errno::NOTDIR) => (Cause::NoSuchProgram, format!("{program}: command not found")),
+            (Step::Execute, Errno::NOENT | Errno::NOTDIR) => {
+                (Cause::NoSuchProgram, format!("{program}: command not found"))
+            }
             (Step::Execute, Errno::TOOBIG) => (
                 Cause::Invalid,
-                format!("{program}: {errno}; Linux takes 128 KiB in one argument or variable, and 2 MiB in all"),
+                format!(
+                    "{program}: {errno}; Linux takes 128 KiB in one argument or variable, and 2 MiB in all"
+                ),
             ),
             (Step::Execute, Errno::NOMEM | Errno::AGAIN) => (Cause::System, format!("{program}: {errno}")),
             (Step::Execute, _) => (Cause::NotExecutable, format!("{program}: cannot execute: {errno}")),

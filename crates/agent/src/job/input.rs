@@ -38,7 +38,9 @@ impl Input {
                     self.in_line = data.last().map_or(self.in_line, |last| !b"\r\n".contains(last));
                     self.unwritten = data;
                 }
-                Ok(Some(Item::Message(JobInput::End))) if self.terminal => self.unwritten = self.end_of_file(),
+                Ok(Some(Item::Message(JobInput::End))) if self.terminal => {
+                    self.unwritten = self.end_of_file()
+                }
                 Ok(Some(Item::Message(JobInput::End))) => self.stdin = None,
                 Ok(Some(Item::Aside(_)) | None) | Err(_) => return,
             }
@@ -60,7 +62,9 @@ impl Input {
 
     /// What a person would type. Within a line, the first press only hands that line over.
     fn end_of_file(&mut self) -> Bytes {
-        let Some(modes) = self.stdin.as_ref().and_then(|terminal| rustix::termios::tcgetattr(&**terminal).ok()) else {
+        let Some(modes) =
+            self.stdin.as_ref().and_then(|terminal| rustix::termios::tcgetattr(&**terminal).ok())
+        else {
             return Bytes::new();
         };
         let twice = std::mem::take(&mut self.in_line) && modes.local_modes.contains(LocalModes::ICANON);

@@ -91,7 +91,8 @@ impl Jobs {
             OwnedFd::from_raw_fd(checked(libc::signalfd(-1, &set, libc::SFD_NONBLOCK | libc::SFD_CLOEXEC))?)
         };
         let signals = tasks::watch(signals, Interest::READABLE)?;
-        let jobs = Jobs { workloads, table: RefCell::default(), reaped: Notify::new(), oom_kills: Cell::new(0) };
+        let jobs =
+            Jobs { workloads, table: RefCell::default(), reaped: Notify::new(), oom_kills: Cell::new(0) };
         let jobs: &Jobs = Box::leak(Box::new(jobs));
         tokio::task::spawn_local(async move {
             while let Ok(mut ready) = signals.readable().await {
@@ -107,7 +108,8 @@ impl Jobs {
     fn reap(&self) {
         let mut table = self.table.borrow_mut();
         while let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG) {
-            let is_it = |job: &&mut Job| job.exit.is_some() && job.pid.load(Ordering::SeqCst) == pid.as_raw_pid();
+            let is_it =
+                |job: &&mut Job| job.exit.is_some() && job.pid.load(Ordering::SeqCst) == pid.as_raw_pid();
             if let Some(job) = table.values_mut().find(is_it)
                 && let Some(exit) = job.exit.take()
             {
@@ -140,10 +142,15 @@ impl Jobs {
         if let Some(name) = name {
             self.workloads.adopt(&id, Family::Cgroup(name));
         }
-        let summary =
-            JobSummary { id: id.clone(), argv: spawn.argv.clone(), terminal: spawn.terminal.is_some(), stdin: spawn.stdin };
+        let summary = JobSummary {
+            id: id.clone(),
+            argv: spawn.argv.clone(),
+            terminal: spawn.terminal.is_some(),
+            stdin: spawn.stdin,
+        };
         let (pid, (exit, exited)) = (Arc::new(AtomicI32::new(0)), oneshot::channel());
-        let job = Job { summary, pid: pid.clone(), exit: Some(exit), killed: false, terminal: None, streams: None };
+        let job =
+            Job { summary, pid: pid.clone(), exit: Some(exit), killed: false, terminal: None, streams: None };
         self.table.borrow_mut().insert(id.clone(), job);
 
         drop(thawed().await);
@@ -154,7 +161,11 @@ impl Jobs {
             let ends = ends.context("opening the job's standard streams")?;
             let console = [guest().null.as_fd(), rustix::stdio::stdout(), rustix::stdio::stderr()];
             let stdio = ends.as_ref().map_or(console, |(_, theirs)| theirs.standard());
-            let mark = cgroup.is_none().then(Mark::apply).transpose().context("making the job's cgroup namespace")?;
+            let mark = cgroup
+                .is_none()
+                .then(Mark::apply)
+                .transpose()
+                .context("making the job's cgroup namespace")?;
             exec::start(&spawn, Surroundings { account: &account, stdio, cgroup, process_limit }, &pid)?;
             Ok((Started { pid: pid.load(Ordering::SeqCst).unsigned_abs(), exited, ends }, mark))
         });
@@ -183,7 +194,8 @@ impl Jobs {
             Ok(parts) => parts,
             Err(failure) => return drop(stream.tx.send(&Outcome::<u32>::Err(failure)).await),
         };
-        let ((senders, mut next_sender), (receivers, mut next_receiver)) = (mpsc::unbounded_channel(), mpsc::unbounded_channel());
+        let ((senders, mut next_sender), (receivers, mut next_receiver)) =
+            (mpsc::unbounded_channel(), mpsc::unbounded_channel());
         if let Some(job) = self.table.borrow_mut().get_mut(&id) {
             job.streams = Some((senders, receivers));
         }
@@ -244,7 +256,12 @@ impl Jobs {
     }
 
     pub fn list(&self) -> Vec<JobSummary> {
-        self.table.borrow().values().filter(|job| job.streams.is_some()).map(|job| job.summary.clone()).collect()
+        self.table
+            .borrow()
+            .values()
+            .filter(|job| job.streams.is_some())
+            .map(|job| job.summary.clone())
+            .collect()
     }
 
     pub fn signal(&self, id: &JobId, signal: i32, all: bool) -> Outcome<()> {
@@ -266,7 +283,8 @@ impl Jobs {
     pub fn resize(&self, id: &JobId, size: Window) -> Outcome<()> {
         let table = self.table.borrow();
         let terminal = table.get(id).ok_or_else(|| no_such_job(id))?.terminal.as_ref();
-        let terminal = terminal.ok_or_else(|| Failure::new(Cause::Invalid, format!("job {id} has no terminal")))?;
+        let terminal =
+            terminal.ok_or_else(|| Failure::new(Cause::Invalid, format!("job {id} has no terminal")))?;
         stdio::resize(&**terminal, size).context("resizing the terminal")
     }
 
@@ -304,7 +322,11 @@ fn has_children() -> bool {
 }
 
 /// Works on one half of a stream after another, leaving each for a newer one, until `work` says that it is done.
-async fn on_newest<T>(first: T, newer: &mut mpsc::UnboundedReceiver<T>, mut work: impl AsyncFnMut(T) -> bool) {
+async fn on_newest<T>(
+    first: T,
+    newer: &mut mpsc::UnboundedReceiver<T>,
+    mut work: impl AsyncFnMut(T) -> bool,
+) {
     let mut next = Some(first);
     while let Some(half) = next.take() {
         tokio::select! {

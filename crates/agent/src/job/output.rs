@@ -8,9 +8,9 @@ use std::rc::Rc;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
+use marcot_protocol::Outcome;
 use marcot_protocol::job::{Exit, JobOutput};
 use marcot_protocol::mux::{MAX_DATA, Sender};
-use marcot_protocol::Outcome;
 use rustix::buffer::spare_capacity;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::oneshot;
@@ -123,7 +123,8 @@ impl Output {
         }
         match self.exit {
             Some(exit) => {
-                let piece = self.sources.iter_mut().find_map(|source| Some((source.lane, source.next_of_backlog()?)));
+                let piece =
+                    self.sources.iter_mut().find_map(|source| Some((source.lane, source.next_of_backlog()?)));
                 Poll::Ready(piece.ok_or(exit))
             }
             None => match self.poll_sources(cx) {

@@ -52,7 +52,8 @@ impl Ends {
             give(&theirs);
             Ok((ours, theirs))
         };
-        let (stdin, stdout, stderr) = (spawn.stdin.then(|| pipe(false)).transpose()?.unzip(), pipe(true)?, pipe(true)?);
+        let (stdin, stdout, stderr) =
+            (spawn.stdin.then(|| pipe(false)).transpose()?.unzip(), pipe(true)?, pipe(true)?);
         Ok((
             Ends::Pipes { stdin: stdin.0, stdout: stdout.0, stderr: stderr.0 },
             Ends::Pipes { stdin: stdin.1, stdout: stdout.1, stderr: stderr.1 },

@@ -1,5 +1,6 @@
 //! The init of a VM: everything that a kernel leaves to user space.
 
+mod layer;
 mod root;
 
 use std::cell::OnceCell;
@@ -16,6 +17,7 @@ use rustix::net::{AddressFamily, SocketType};
 use rustix::process::{Resource, Rlimit};
 use rustix::time::{ClockId, Timespec};
 
+use self::layer::Layer;
 pub use self::root::Root;
 use crate::failure::{Context, checked, log, tolerate};
 use crate::workloads::Cgroups;
@@ -24,12 +26,22 @@ const PORT_NAME: &str = "marcot";
 /// The port gets its name from the host some time after its driver has started.
 const PORT_PATIENCE: Duration = Duration::from_secs(30);
 const OPEN_FILES: u64 = 1 << 20;
+const SYSCTLS: [(&str, &str); 5] = [
+    // As in a Docker container, any user may ping, and listen on any port.
+    ("net/ipv4/ping_group_range", "0 2147483647"),
+    ("net/ipv4/ip_unprivileged_port_start", "0"),
+    // The journal takes two watches for each directory of the writable layer.
+    ("fs/inotify/max_user_watches", "1048576"),
+    ("fs/inotify/max_user_instances", "1024"),
+    ("fs/inotify/max_queued_events", "65536"),
+];
 
 const RNDADDENTROPY: libc::Ioctl = libc::_IOW::<[libc::c_int; 2]>(b'R' as u32, 3);
 const RNDRESEEDCRNG: libc::Ioctl = libc::_IO(b'R' as u32, 7);
 
 pub struct Machine {
     pub cgroups: Cgroups,
+    pub layer: Layer,
     disks: root::Disks,
     random: File,
     root: OnceCell<Root>,
@@ -56,14 +68,14 @@ pub fn boot() -> Outcome<(OwnedFd, Machine)> {
     let files = Rlimit { current: Some(OPEN_FILES), maximum: Some(OPEN_FILES) };
     rustix::process::setrlimit(Resource::Nofile, files).context("raising the limit on open files")?;
     raise_loopback().context("bringing up the loopback interface")?;
-    // As in a Docker container, any user may ping, and listen on any port.
-    for (name, value) in [("ping_group_range", "0 2147483647"), ("ip_unprivileged_port_start", "0")] {
-        tolerate(fs::write(format!("/proc/sys/net/ipv4/{name}"), value).context(name));
+    for (name, value) in SYSCTLS {
+        tolerate(fs::write(format!("/proc/sys/{name}"), value).context(name));
     }
 
     let machine = Machine {
         cgroups: Cgroups::mount()?,
-        disks: root::Disks::find()?,
+        layer: Layer::default(),
+        disks: root::Disks::find(),
         random: File::open("/dev/urandom").context("/dev/urandom")?,
         root: OnceCell::new(),
     };
@@ -85,7 +97,8 @@ pub fn mount(source: &str, target: &str, kind: &str, flags: MountFlags, options:
 }
 
 fn entries(dir: &str) -> Vec<PathBuf> {
-    let mut paths: Vec<_> = fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
+    let mut paths: Vec<_> =
+        fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
     paths.sort();
     paths
 }
@@ -110,12 +123,19 @@ fn open_port() -> Outcome<OwnedFd> {
         for port in entries("/sys/class/virtio-ports") {
             if fs::read_to_string(port.join("name")).is_ok_and(|name| name.trim_end() == PORT_NAME) {
                 let device = PathBuf::from("/dev").join(port.file_name().unwrap_or_default());
-                return Ok(File::options().read(true).write(true).open(&device).context(device.display())?.into());
+                return Ok(File::options()
+                    .read(true)
+                    .write(true)
+                    .open(&device)
+                    .context(device.display())?
+                    .into());
             }
         }
         std::thread::sleep(Duration::from_millis(2));
     }
-    let message = format!("no virtio-serial port is named {PORT_NAME}; the kernel needs virtio_mmio and virtio_console");
+    let message = format!(
+        "no virtio-serial port is named {PORT_NAME}; the kernel needs virtio_mmio and virtio_console"
+    );
     Err(Failure::new(Cause::System, message))
 }
 
@@ -167,8 +187,11 @@ impl Machine {
         }
         let random = self.random.as_raw_fd();
         // SAFETY: the first request reads a `rand_pool_info` with `size` bytes, and the second reads nothing.
-        unsafe { checked(libc::ioctl(random, RNDADDENTROPY, &seed)).and_then(|_| checked(libc::ioctl(random, RNDRESEEDCRNG, 0))) }
-            .map(drop)
-            .context("reseeding the random generator")
+        unsafe {
+            checked(libc::ioctl(random, RNDADDENTROPY, &seed))
+                .and_then(|_| checked(libc::ioctl(random, RNDRESEEDCRNG, 0)))
+        }
+        .map(drop)
+        .context("reseeding the random generator")
     }
 }

@@ -26,18 +26,21 @@ const FIFREEZE: libc::Ioctl = libc::_IOWR::<libc::c_int>(b'X' as u32, 119);
 pub struct Disks(BTreeMap<String, String>);
 
 impl Disks {
-    pub fn find() -> Outcome<Disks> {
+    pub fn find() -> Disks {
         let disks = entries("/sys/block").into_iter().filter_map(|disk| {
             let serial = fs::read_to_string(disk.join("serial")).ok()?;
             Some((serial.trim_end().to_owned(), format!("/dev/{}", disk.file_name()?.to_str()?)))
         });
-        Ok(Disks(disks.collect()))
+        Disks(disks.collect())
     }
 
     fn mount(&self, disk: Disk, kind: &str, flags: MountFlags, options: &str) -> Outcome<()> {
         let serial = disk.serial();
         let device = self.0.get(serial).ok_or_else(|| {
-            Failure::new(Cause::System, format!("no disk has the serial {serial}; the kernel needs virtio_blk"))
+            Failure::new(
+                Cause::System,
+                format!("no disk has the serial {serial}; the kernel needs virtio_blk"),
+            )
         })?;
         // What the kernel read before this machine was saved came from another disk.
         let file = File::open(device).context(device)?;
@@ -71,8 +74,9 @@ impl Root {
             make_upper(top).context(UPPER)?;
             fs::create_dir(WORK).context(WORK)?;
         }
-        let options =
-            format!("lowerdir={lower},upperdir={UPPER},workdir={WORK},redirect_dir=on,index=on,metacopy=off,xino=on");
+        let options = format!(
+            "lowerdir={lower},upperdir={UPPER},workdir={WORK},redirect_dir=on,index=on,metacopy=off,xino=on"
+        );
         mount("overlay", MERGED, "overlay", MountFlags::NOATIME, &options)?;
 
         let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
@@ -101,7 +105,9 @@ impl Root {
     pub fn seal(&self) -> Outcome<()> {
         // Unlike a read-only remount, this works whatever is still open.
         // SAFETY: this request ignores its argument.
-        checked(unsafe { libc::ioctl(self.upper.as_raw_fd(), FIFREEZE, 0) }).map(drop).context("syncing the disk")
+        checked(unsafe { libc::ioctl(self.upper.as_raw_fd(), FIFREEZE, 0) })
+            .map(drop)
+            .context("syncing the disk")
     }
 }
 

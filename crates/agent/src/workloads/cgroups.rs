@@ -38,7 +38,8 @@ impl Cgroups {
         // Without the option, which came with Linux 6.0, each move to a cgroup waits for an RCU grace period.
         mount("favordynmods").or_else(|_| mount(""))?;
         let top = open_dir(CWD, MOUNT_POINT).context(MOUNT_POINT)?;
-        write_text(&top, "cgroup.subtree_control", "+memory +pids").context("enabling the memory and pids cgroups")?;
+        write_text(&top, "cgroup.subtree_control", "+memory +pids")
+            .context("enabling the memory and pids cgroups")?;
         let all = (|| -> io::Result<OwnedFd> {
             rustix::fs::mkdirat(&top, "workloads", Mode::from_raw_mode(0o755))?;
             let all = open_dir(&top, "workloads")?;
@@ -59,9 +60,14 @@ impl Cgroups {
         write_text(&all, "memory.max", &limit.to_string()).context("limiting memory")?;
 
         let sysctl = |name| read_text(CWD, name).ok().and_then(|text| text.trim().parse::<u64>().ok());
-        let threads = ["/proc/sys/kernel/threads-max", "/proc/sys/kernel/pid_max"].into_iter().filter_map(sysctl).min();
-        let cgroups =
-            Cgroups { all, most_pids: threads.unwrap_or(1024) / 4 * 3, pids: Cell::new(0), jobs: Cell::new(0) };
+        let threads =
+            ["/proc/sys/kernel/threads-max", "/proc/sys/kernel/pid_max"].into_iter().filter_map(sysctl).min();
+        let cgroups = Cgroups {
+            all,
+            most_pids: threads.unwrap_or(1024) / 4 * 3,
+            pids: Cell::new(0),
+            jobs: Cell::new(0),
+        };
         cgroups.limit_pids(None)?;
         Ok(cgroups)
     }
@@ -81,7 +87,8 @@ impl Cgroups {
     pub fn add(&self) -> Outcome<(String, OwnedFd)> {
         self.jobs.set(self.jobs.get() + 1);
         let name = format!("job-{}", self.jobs.get());
-        rustix::fs::mkdirat(&self.all, &name, Mode::from_raw_mode(0o755)).context("making the job's cgroup")?;
+        rustix::fs::mkdirat(&self.all, &name, Mode::from_raw_mode(0o755))
+            .context("making the job's cgroup")?;
         let flags = OFlags::WRONLY | OFlags::CLOEXEC;
         match rustix::fs::openat(&self.all, format!("{name}/cgroup.procs"), flags, Mode::empty()) {
             Ok(door) => Ok((name, door)),
@@ -121,7 +128,8 @@ impl Cgroups {
     }
 
     pub fn members(&self, name: &str) -> Vec<i32> {
-        let lists = self.subtree(name).into_iter().filter_map(|name| self.read(&format!("{name}/cgroup.procs")));
+        let lists =
+            self.subtree(name).into_iter().filter_map(|name| self.read(&format!("{name}/cgroup.procs")));
         lists.flat_map(|list| list.lines().filter_map(|pid| pid.parse().ok()).collect::<Vec<_>>()).collect()
     }
 

@@ -15,7 +15,11 @@ use crate::guest::{guest, open_dir, read_text};
 /// The numbered entries of a directory in `/proc`, read as they are needed, so that late ones are seen too.
 fn numbered(dir: &str) -> impl Iterator<Item = i32> + use<> {
     let entries = open_dir(&guest().proc, dir).ok().and_then(|dir| rustix::fs::Dir::new(dir).ok());
-    entries.into_iter().flatten().map_while(Result::ok).filter_map(|entry| entry.file_name().to_str().ok()?.parse().ok())
+    entries
+        .into_iter()
+        .flatten()
+        .map_while(Result::ok)
+        .filter_map(|entry| entry.file_name().to_str().ok()?.parse().ok())
 }
 
 fn workloads() -> impl Iterator<Item = i32> {
@@ -54,7 +58,8 @@ pub fn marks() -> BTreeSet<u64> {
 }
 
 fn mark_of(pid: i32) -> Option<u64> {
-    let of = |task: i32| rustix::fs::statat(&guest().proc, format!("{task}/ns/cgroup"), AtFlags::empty()).ok();
+    let of =
+        |task: i32| rustix::fs::statat(&guest().proc, format!("{task}/ns/cgroup"), AtFlags::empty()).ok();
     // A process whose first thread has ended shows its namespaces only in the others.
     of(pid).or_else(|| numbered(&format!("{pid}/task")).find_map(of)).map(|stat| stat.st_ino)
 }
@@ -114,12 +119,21 @@ impl Stopped {
     /// and a process that is stuck in the kernel with the signal pending counts as still.
     pub fn advance(&mut self, hurry: bool) -> bool {
         let is_still = |pid: i32, status: &Status| {
-            let still = |state| matches!(state, 'T' | 't' | 'Z' | 'X') || (hurry && state == 'D' && self.signalled.contains(&pid));
-            let mut threads = (status.threads > 1).then(|| numbered(&format!("{pid}/task"))).into_iter().flatten();
-            still(status.state) && threads.all(|task| Status::read(format_args!("{pid}/task/{task}")).is_none_or(|task| still(task.state)))
+            let still = |state| {
+                matches!(state, 'T' | 't' | 'Z' | 'X')
+                    || (hurry && state == 'D' && self.signalled.contains(&pid))
+            };
+            let mut threads =
+                (status.threads > 1).then(|| numbered(&format!("{pid}/task"))).into_iter().flatten();
+            still(status.state)
+                && threads.all(|task| {
+                    Status::read(format_args!("{pid}/task/{task}")).is_none_or(|task| still(task.state))
+                })
         };
         let moving: std::collections::BTreeMap<i32, i32> = workloads()
-            .filter_map(|pid| Status::read(pid).filter(|status| !is_still(pid, status)).map(|status| (pid, status.parent)))
+            .filter_map(|pid| {
+                Status::read(pid).filter(|status| !is_still(pid, status)).map(|status| (pid, status.parent))
+            })
             .collect();
         for (&pid, parent) in &moving {
             if hurry || !moving.contains_key(parent) {
@@ -146,7 +160,8 @@ mod tests {
     #[test]
     fn a_programs_name_cannot_forge_its_status() {
         let text = "7 (a) T 1 (b) S 3 7 7 0 -1 4194304 90 0 0 0 11 12 13 14 20 0 2 0 555 8192 42 0\n";
-        let expected = Status { state: 'S', parent: 3, own_ticks: 23, reaped_ticks: 27, threads: 2, resident_pages: 42 };
+        let expected =
+            Status { state: 'S', parent: 3, own_ticks: 23, reaped_ticks: 27, threads: 2, resident_pages: 42 };
         assert_eq!(Status::parse(text), Some(expected));
         assert_eq!(Status::parse("7 (cut) S 3"), None);
     }
