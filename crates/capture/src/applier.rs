@@ -8,10 +8,11 @@ use std::collections::HashMap;
 use std::io;
 
 use marcot_protocol::edit::{Edit, Sink};
+use rustix::io::Errno;
 
 use crate::content::{Digest, Digester};
-use crate::path::At;
-use crate::shadow::{Entry, Shadow};
+use crate::path::{self, At};
+use crate::shadow::{DirId, Entry, Shadow};
 use crate::sys::{Node, present};
 use crate::writer::{check, subject};
 use crate::{Tracker, Writer};
@@ -78,9 +79,10 @@ impl<'a> Applier<'a> {
             writer.finish()?;
         }
         if !self.was_lost {
-            let mut audit = Audit { promises, dirs: Vec::new(), foreign: Vec::new(), through_index: false };
+            let mut audit = Audit { promises, dirs: Vec::new(), foreign: Vec::new(), in_place: Vec::new() };
+            let first_new = tracker.shadow.next_id();
             tracker.run(false, &mut audit)?;
-            audit.conclude(&mut tracker.shadow);
+            audit.conclude(&mut tracker.shadow, first_new);
             tracker.lost = false;
         }
         let changes = tracker.poll()?;
@@ -110,6 +112,19 @@ impl<'a> Applier<'a> {
     fn promise(&mut self, path: &[u8], cleared: bool, shape: Shape) {
         let promise = self.promises.entry(path.to_vec()).or_default();
         *promise = Promise { cleared: promise.cleared || cleared, shape };
+    }
+
+    /// Whether it is certain that the tree of the last capture has no directory here that the edits keep.
+    fn host_lacks_dir(&self, path: &[u8]) -> Result<bool, Errno> {
+        let Tracker { layer, shadow, .. } = &*self.tracker;
+        let find = |root| present(Node::find(root, path).and_then(|node| node.stat()));
+        Ok(match shadow.entry_at(path) {
+            _ if self.promises.get(path::split(path).0).is_some_and(|parent| parent.cleared) => true,
+            Some(Entry::Void | Entry::File(_)) => true,
+            Some(Entry::Dir(_) | Entry::Stale) => false,
+            // In this order, a lower directory that the guest removes is found by its whiteout.
+            None => !find(&layer.merged)?.is_some_and(|stat| stat.is_dir()) && find(&layer.upper)?.is_none(),
+        })
     }
 
     /// Whether an edit would make or change something that is ignored.
@@ -154,7 +169,10 @@ impl Sink for Applier<'_> {
         }
         match &edit {
             Edit::Remove { .. } => self.promise(&path, true, Shape::Nothing),
-            Edit::Dir { meta, .. } => self.promise(&path, false, Shape::Dir { meta: Digest::of(meta) }),
+            Edit::Dir { meta, .. } => {
+                let is_new = self.host_lacks_dir(&path).at(&path)?;
+                self.promise(&path, is_new, Shape::Dir { meta: Digest::of(meta) });
+            }
             Edit::File { meta, .. } => {
                 let digester = Box::new(Digester::new());
                 self.content = Content::File { path: path.clone(), meta: Digest::of(meta), digester };
@@ -175,8 +193,6 @@ impl Sink for Applier<'_> {
         self.writer()?.edit(edit)?;
         if self.writer()?.omitted(&path) {
             self.promise(&path, true, Shape::Omitted);
-        } else if self.writer()?.made_dir {
-            self.promises.entry(path).or_default().cleared = true;
         }
         self.edits += 1;
         if self.edits.is_multiple_of(POLL_INTERVAL) {
@@ -200,7 +216,8 @@ struct Audit<'a> {
     promises: &'a HashMap<Vec<u8>, Promise>,
     dirs: Vec<Vec<u8>>,
     foreign: Vec<Vec<u8>>,
-    through_index: bool,
+    /// Files that changed under all of their names. These paths may be of the lower tree alone.
+    in_place: Vec<Vec<u8>>,
 }
 
 impl Sink for Audit<'_> {
@@ -210,11 +227,7 @@ impl Sink for Audit<'_> {
         match edit {
             Edit::Dir { .. } if promise.is_none() => self.dirs.push(path.to_vec()),
             Edit::Dir { .. } => {}
-            // It may concern names that only the lower tree has.
-            Edit::Rewrite { .. } | Edit::Touch { .. } => {
-                self.through_index = true;
-                self.foreign.push(path.to_vec());
-            }
+            Edit::Rewrite { .. } | Edit::Touch { .. } => self.in_place.push(path.to_vec()),
             Edit::Remove { .. } if promise.is_some_and(|promise| promise.cleared) => {}
             Edit::File { .. } | Edit::Special { .. } if promise.is_some() => {}
             _ => self.foreign.push(path.to_vec()),
@@ -228,9 +241,14 @@ impl Sink for Audit<'_> {
 }
 
 impl Audit<'_> {
-    fn conclude(self, shadow: &mut Shadow) {
-        if self.through_index {
+    fn conclude(self, shadow: &mut Shadow, first_new: DirId) {
+        if !self.in_place.is_empty() {
             shadow.doubt_indexed();
+        }
+        for path in &self.in_place {
+            if let Some(Entry::File(key)) = shadow.entry_at(path) {
+                shadow.doubt_file(key);
+            }
         }
         for path in &self.foreign {
             shadow.doubt(path);
@@ -250,7 +268,7 @@ impl Audit<'_> {
                     if shadow.dir(id).meta != Some(meta) {
                         doubt_meta(shadow, path);
                     }
-                    !promise.cleared || shadow.dir(id).lower.is_none()
+                    !promise.cleared || (id >= first_new && shadow.dir(id).lower.is_none())
                 }
                 _ => false,
             };

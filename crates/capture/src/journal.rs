@@ -76,7 +76,8 @@ impl Queue {
     pub fn watch_file(&self, file: &Node) -> Option<Watch> {
         match self.fanotify {
             Some(_) => handle_of(file),
-            None => self.add(file, WatchFlags::ATTRIB | WatchFlags::CLOSE_WRITE),
+            // A watched directory may have taken the place of the file, and must keep its events.
+            None => self.add(file, WatchFlags::ATTRIB | WatchFlags::CLOSE_WRITE | WatchFlags::MASK_ADD),
         }
     }
 

@@ -17,6 +17,8 @@ mod rules;
 mod shadow;
 mod survey;
 mod sys;
+#[cfg(test)]
+mod tests;
 mod tracker;
 mod writer;
 

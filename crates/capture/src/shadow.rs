@@ -156,8 +156,13 @@ impl Shadow {
         self.files.entry(key).or_default()
     }
 
+    /// Ids rise, and none is used twice.
+    pub fn next_id(&self) -> DirId {
+        DirId(self.next)
+    }
+
     pub fn add_dir(&mut self, dir: Dir) -> DirId {
-        let id = DirId(self.next);
+        let id = self.next_id();
         self.next += 1;
         self.dir_keys.insert(dir.key, id);
         self.dirs.insert(id, dir);

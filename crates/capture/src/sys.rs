@@ -249,13 +249,15 @@ impl Node {
                 0 => Ok(()),
                 _ => Err(last_errno()),
             };
-        let lease = || control(libc::F_SETLEASE, libc::F_RDLCK);
+        let lease = || {
+            control(libc::F_SETLEASE, libc::F_RDLCK).and_then(|()| control(libc::F_SETLEASE, libc::F_UNLCK))
+        };
         // A broken lease is signalled, by default with SIGIO, which kills. SIGURG is ignored.
         let leased = control(F_SETSIG, libc::SIGURG).and_then(|()| match lease() {
             Err(Errno::ACCESS) => as_user(owner, lease),
             other => other,
         });
-        leased.and_then(|()| control(libc::F_SETLEASE, libc::F_UNLCK)).is_err()
+        leased.is_err()
     }
 }
 

@@ -112,6 +112,13 @@ impl Tracker {
         self.shadow.unwatched.is_empty() && self.shadow.marks.keys().copied().all(watched)
     }
 
+    /// Does what an overflow of the kernel's queue does.
+    #[cfg(test)]
+    pub(crate) fn lose_events(&mut self) {
+        self.queue.drain(|_| {}).unwrap();
+        self.shadow.mark_all();
+    }
+
     /// Returns whether a directory was moved away from its name.
     fn drain(&mut self) -> io::Result<bool> {
         let Tracker { queue, shadow, rules, changes, .. } = self;

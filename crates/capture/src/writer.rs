@@ -30,8 +30,7 @@ pub struct Writer {
     /// What directories get at the end, when nothing more changes inside them.
     last: BTreeMap<Vec<u8>, Last>,
     omitted: HashSet<Vec<u8>>,
-    /// The last edit made a directory that was not there.
-    pub(crate) made_dir: bool,
+
     /// The first directory that could not make way for a file. Nothing else is held up by it.
     obstacle: Option<Vec<u8>>,
 }
@@ -72,7 +71,7 @@ impl Writer {
             file: None,
             last: BTreeMap::new(),
             omitted: HashSet::new(),
-            made_dir: false,
+
             obstacle: None,
         }
     }
@@ -169,14 +168,10 @@ impl Writer {
 
     fn make_dir(&mut self, path: &[u8], meta: Meta) -> Result<(), Errno> {
         if !path.is_empty() {
-            let made =
-                self.create(path, |parent, name| match fs::mkdirat(&parent.node, name, Mode::RWXU) {
-                    Err(Errno::EXIST) if sys::stat(&parent.node, name).is_ok_and(|stat| stat.is_dir()) => {
-                        Ok(false)
-                    }
-                    other => other.map(|()| true),
-                })?;
-            self.made_dir = made == Some(true);
+            self.create(path, |parent, name| match fs::mkdirat(&parent.node, name, Mode::RWXU) {
+                Err(Errno::EXIST) if sys::stat(&parent.node, name).is_ok_and(|stat| stat.is_dir()) => Ok(()),
+                other => other,
+            })?;
         }
         self.last.insert(path.to_vec(), Last::Meta(meta));
         Ok(())
@@ -274,7 +269,7 @@ impl Sink for Writer {
         }
         self.close_file()?;
         check(&edit)?;
-        self.made_dir = false;
+
         match edit {
             Edit::Remove { path } => self.remove(&path).at(&path),
             Edit::Dir { path, meta } => self.make_dir(&path, meta).at(&path),
