@@ -13,7 +13,7 @@ use crate::{Batch, Hash, Object, Store, exceeded, to_usize};
 const MIN_CHUNK: usize = 16 << 10;
 const CHUNK_BITS: usize = 16;
 const AVERAGE_CHUNK: usize = 1 << CHUNK_BITS;
-const MAX_CHUNK: usize = 256 << 10;
+pub(crate) const MAX_CHUNK: usize = 256 << 10;
 const MIN_SPANS: usize = 16;
 const MAX_SPANS: usize = 512;
 /// One span in this many ends an index page.

@@ -7,17 +7,22 @@
 
 mod batch;
 mod blob;
+mod bundle;
 mod catalog;
+mod check;
 mod codec;
+mod collect;
 mod id;
 mod lock;
 mod object;
 mod pack;
+mod retain;
 mod store;
 mod tree;
 
 pub use batch::Batch;
 pub use blob::{Blob, BlobReader, BlobWriter, Extent};
+pub use bundle::{BUNDLE_VERSION, Loaded};
 pub use catalog::{Catalog, ImageRow, NewNode, Node, SandboxRow, check_name};
 pub use id::{Hash, NodeId, TreeId};
 pub use marcot_protocol::ByteString;

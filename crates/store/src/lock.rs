@@ -4,6 +4,7 @@ use std::fs::TryLockError;
 use std::io;
 use std::os::fd::AsRawFd;
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use fs_err::os::unix::fs::OpenOptionsExt;
 use fs_err::{File, OpenOptions};
@@ -52,6 +53,22 @@ impl Lease {
         let file = open_or_create(path)?;
         range_lock(&file, libc::F_OFD_SETLK, libc::F_RDLCK, file.metadata()?.len(), 1)?;
         Ok(Lease(file))
+    }
+
+    /// Begins a new epoch, and says whether all older leases ended within `patience`. One caller at a time.
+    pub fn outwait(path: &Path, patience: Duration) -> io::Result<bool> {
+        let (file, start) = (open_or_create(path)?, Instant::now());
+        let epoch = file.metadata()?.len() + 1;
+        file.set_len(epoch)?;
+        while range_lock(&file, libc::F_OFD_GETLK, libc::F_WRLCK, 0, epoch)? != libc::F_UNLCK {
+            if start.elapsed() >= patience {
+                return Ok(false);
+            }
+            std::thread::sleep(
+                (start.elapsed() / 4).clamp(Duration::from_millis(1), Duration::from_millis(100)),
+            );
+        }
+        Ok(true)
     }
 }
 

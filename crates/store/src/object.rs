@@ -10,8 +10,8 @@ use crate::{Hash, exceeded, locked};
 /// The most bytes in an object, references included.
 pub const MAX_OBJECT: usize = 64 << 20;
 /// The most bytes in a record.
-pub(crate) const MAX_RECORD: usize = MAX_OBJECT + HEADER;
-const HEADER: usize = 8;
+pub(crate) const MAX_RECORD: usize = MAX_OBJECT + HEADER as usize;
+pub(crate) const HEADER: u32 = 8;
 /// Captures and imports wait for compression, and higher levels gain little on chunks this small.
 const LEVEL: i32 = 1;
 /// A zstd frame cannot win on less.
@@ -69,7 +69,7 @@ impl Records {
             Some(compressed).filter(|compressed| compressed.len() < payload.len())
         };
         let body = compressed.as_deref().unwrap_or(payload);
-        let mut record = Vec::with_capacity(HEADER + size_of_val(refs) + body.len());
+        let mut record = Vec::with_capacity(HEADER as usize + size_of_val(refs) + body.len());
         record.extend(count.to_le_bytes());
         record.extend(length.to_le_bytes());
         for hash in refs {
@@ -99,6 +99,12 @@ impl Records {
         };
         let refs = refs.as_chunks().0.iter().copied().map(Hash::from_bytes).collect();
         (payload.len() == length).then_some(Object { refs, payload })
+    }
+
+    /// The length of the payload, if `header` starts the record of an object without references.
+    pub fn leaf_length(header: &[u8]) -> Option<u64> {
+        let length = header.strip_prefix(&[0; 4])?.first_chunk()?;
+        Some(u32::from_le_bytes(*length).into())
     }
 
     pub fn trim(&self) {

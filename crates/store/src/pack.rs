@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use fs_err::File;
 use fs_err::os::unix::fs::FileExt;
-use marcot_api::Result;
+use marcot_api::{Error, Result};
 
 use crate::lock::Exclusive;
 use crate::object::MAX_RECORD;
@@ -92,20 +92,17 @@ impl Store {
 
     /// The bytes at a location, unchecked. `None` if the pack does not have them.
     pub(crate) fn read_record(&self, at: Location) -> Result<Option<Vec<u8>>> {
-        let read = || {
-            let file = locked(&self.0.packs)
-                .try_get_or_insert(at.pack, || File::open(self.pack_path(at.pack)).map(Arc::new))?
-                .clone();
-            let mut record = vec![0; MAX_RECORD.min(at.length as usize)];
-            file.read_exact_at(&mut record, at.offset.into())?;
-            io::Result::Ok(record)
+        let open = || File::open(self.pack_path(at.pack)).map(Arc::new);
+        let file = match locked(&self.0.packs).try_get_or_insert(at.pack, open) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            file => file?.clone(),
         };
-        match read() {
-            Ok(record) => Ok(Some(record)),
-            Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::UnexpectedEof) => {
-                Ok(None)
-            }
-            Err(error) => Err(error.into()),
+        let mut record = vec![0; MAX_RECORD.min(at.length as usize)];
+        // A pack that ends early and a bad sector are both damage.
+        match std::os::unix::fs::FileExt::read_exact_at(file.file(), &mut record, at.offset.into()) {
+            Ok(()) => Ok(Some(record)),
+            Err(error) if matches!(error.raw_os_error(), None | Some(libc::EIO)) => Ok(None),
+            Err(error) => Err(Error::from(error).context(format!("reading {}", file.path().display()))),
         }
     }
 }

@@ -69,7 +69,7 @@ impl Store {
         if !store.exists()? {
             store.create()?;
         } else if !same_boot() {
-            store.sync()?;
+            store.recover()?;
         }
         lock.0.write_all_at(&boot, 0)?;
         lock.0.set_len(boot.len() as u64)?;
@@ -130,7 +130,7 @@ impl Store {
     pub(crate) fn fetch_record(&self, hash: Hash) -> Result<(Object, Vec<u8>)> {
         let mut failed = None;
         loop {
-            let at = self.locate(hash)?.ok_or_else(|| missing(hash))?;
+            let at = self.location(hash)?;
             if let Some(found) = self.read_verified(hash, at)? {
                 return Ok(found);
             }
@@ -147,7 +147,27 @@ impl Store {
         Ok(found.filter(|(object, _)| object.hash() == hash))
     }
 
-    pub(crate) fn locate(&self, hash: Hash) -> Result<Option<Location>> {
+    /// Goes through what `roots` lead to. `enter` is asked about every reference, and says whether to read the
+    /// object for more.
+    pub(crate) fn follow(
+        &self,
+        roots: impl IntoIterator<Item = Hash>,
+        mut enter: impl FnMut(Hash) -> Result<bool>,
+    ) -> Result<()> {
+        let mut stack = Vec::from_iter(roots);
+        while let Some(hash) = stack.pop() {
+            if enter(hash)? {
+                stack.extend(self.fetch(hash)?.refs.into_iter().rev());
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn location(&self, hash: Hash) -> Result<Location> {
+        self.locate(hash)?.ok_or_else(|| missing(hash))
+    }
+
+    fn locate(&self, hash: Hash) -> Result<Option<Location>> {
         match self.locate_pending(hash) {
             Some(at) => Ok(Some(at)),
             None => self.peek(|catalog| catalog.locate(hash)),
@@ -188,7 +208,7 @@ impl Store {
             File::open(self.dir().join("packs"))?.sync_all()?;
             File::open(self.dir())?.sync_all()?;
         }
-        self.shorten_log(crate::catalog::TIDY_LOG)?;
+        self.shorten_log(crate::catalog::TIDY_LOG);
         if !behind.is_empty() {
             self.write(|catalog| behind.iter().try_for_each(|pack| catalog.set_durable(pack.id, pack.size)))?;
         }

@@ -14,8 +14,10 @@ use rusqlite::types::FromSql;
 use rusqlite::{Connection, ErrorCode, OpenFlags, OptionalExtension, Params, Row, ffi};
 
 pub use self::images::ImageRow;
+pub(crate) use self::names::GRACE_SECONDS;
 pub use self::names::{SandboxRow, check_name};
 pub use self::nodes::{NewNode, Node};
+pub(crate) use self::objects::{ObjectRow, PackRow};
 use crate::{Store, locked};
 
 /// The first process to open the catalog reads its whole log. But emptying the log syncs, so a commit does
@@ -47,8 +49,7 @@ impl Store {
 
     pub(crate) fn transact<T>(&self, change: impl FnOnce(&Catalog) -> Result<T>) -> Result<T> {
         let value = self.peek(|catalog| catalog.transaction("BEGIN IMMEDIATE", "COMMIT", change))?;
-        // The transaction stands, whatever becomes of this.
-        let _ = self.shorten_log(MAX_LOG);
+        self.shorten_log(MAX_LOG);
         Ok(value)
     }
 
@@ -100,18 +101,19 @@ impl Store {
         self.sync_catalog()
     }
 
-    /// Empties the log if it is longer than `limit`, unless somebody is using it.
-    pub(crate) fn shorten_log(&self, limit: u64) -> Result<()> {
+    /// Empties the log if it is longer than `limit`, unless somebody is using it. Nothing is lost if that
+    /// fails, as it may on a full disk.
+    pub(crate) fn shorten_log(&self, limit: u64) {
         if self.dir().join("catalog-wal").metadata().map_or(0, |metadata| metadata.len()) <= limit {
-            return Ok(());
+            return;
         }
-        self.peek(|catalog| {
+        let _ = self.peek(|catalog| {
             catalog.connection.busy_handler(None).map_err(failure)?;
             // The passive one does the slow part without keeping writers out.
             let outcome = catalog.batch("PRAGMA wal_checkpoint(PASSIVE); PRAGMA wal_checkpoint(TRUNCATE)");
             catalog.connection.busy_handler(Some(wait_for_lock)).map_err(failure)?;
             outcome
-        })
+        });
     }
 
     /// SQLite holds no lock on the log, so closing another descriptor of it is safe.

@@ -160,6 +160,29 @@ impl Catalog {
         Ok(())
     }
 
+    /// Gives parents to a node that arrived without them. It and its descendants move to the end of the order.
+    pub(crate) fn attach(&self, id: NodeId, parents: Vec<NodeId>) -> Result<()> {
+        let seq = self.seq(id)?;
+        if parents.is_empty() || !self.parent_seqs(seq)?.is_empty() {
+            return Ok(());
+        }
+        let parents =
+            distinct(parents).into_iter().map(|parent| self.seq(parent)).collect::<Result<Vec<_>>>()?;
+        self.add_edges(seq, &parents)?;
+        let mut next = BTreeSet::from([seq]);
+        while let Some(old) = next.pop_first() {
+            if parents.contains(&old) {
+                return Err(Error::new(Code::Conflict, format!("node {id} would descend from itself")));
+            }
+            next.extend(self.child_seqs(old)?);
+            let new = self.value::<u64>("SELECT max(seq) + 1 FROM nodes", ())?;
+            self.run("UPDATE nodes SET seq = ? WHERE seq = ?", (new, old))?;
+            self.run("UPDATE edges SET child = ? WHERE child = ?", (new, old))?;
+            self.run("UPDATE edges SET parent = ? WHERE parent = ?", (new, old))?;
+        }
+        Ok(())
+    }
+
     pub fn set_machine(&self, id: NodeId, machine: Option<Hash>) -> Result<()> {
         let seq = self.seq(id)?;
         machine.into_iter().try_for_each(|hash| self.add_root(hash))?;

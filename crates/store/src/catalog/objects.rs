@@ -14,6 +14,18 @@ pub(crate) struct PackRow {
     pub size: u64,
     /// Up to here it has been synced.
     pub durable: u64,
+    /// The bytes below `size` that held garbage, and have been erased.
+    pub erased: u64,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct ObjectRow {
+    pub at: Location,
+    pub hash: Hash,
+    /// A collection found it unreachable, and writers must not rely on it.
+    pub doomed: bool,
+    /// A check could not read it, and putting it again replaces it.
+    pub damaged: bool,
 }
 
 fn location(row: &Row) -> rusqlite::Result<Location> {
@@ -27,21 +39,41 @@ impl Catalog {
 
     /// Whether a writer may rely on the object.
     pub(crate) fn holds(&self, hash: Hash) -> Result<bool> {
-        self.exists("SELECT 1 FROM objects WHERE hash = ? AND NOT doomed", [hash])
+        self.exists("SELECT 1 FROM objects WHERE hash = ? AND NOT doomed AND NOT damaged", [hash])
     }
 
-    /// An object that is already listed keeps its place, which may have been synced when the new one has not.
+    /// A sound object that is already listed keeps its place, which may have been synced when the new one has not.
     pub(crate) fn add_object(&self, hash: Hash, at: Location) -> Result<()> {
         self.run(
-            "INSERT INTO objects VALUES (?, ?, ?, ?, ?, 0) ON CONFLICT DO UPDATE SET doomed = 0",
+            "INSERT INTO objects VALUES (?1, ?2, ?3, ?4, ?5, 0, 0) ON CONFLICT DO UPDATE SET doomed = 0, damaged = 0,
+             pack = iif(damaged, ?2, pack), offset = iif(damaged, ?3, offset), length = iif(damaged, ?4, length)",
             (hash, at.pack, at.offset, at.length, at.leaf),
         )
         .map(drop)
     }
 
+    /// In the order in which they are on disk.
+    pub(crate) fn objects(&self) -> Result<Vec<ObjectRow>> {
+        let sql = "SELECT pack, offset, length, leaf, hash, doomed, damaged FROM objects";
+        let mut objects: Vec<_> = self.rows(sql, (), |row| {
+            Ok(ObjectRow { at: location(row)?, hash: row.get(4)?, doomed: row.get(5)?, damaged: row.get(6)? })
+        })?;
+        objects.sort_unstable_by_key(|object| object.at);
+        Ok(objects)
+    }
+
+    /// The objects that rows keep alive.
+    pub(crate) fn roots(&self) -> Result<Vec<Hash>> {
+        self.values(
+            "SELECT tree FROM nodes UNION SELECT image FROM nodes UNION SELECT machine FROM nodes WHERE machine NOT NULL
+             UNION SELECT object FROM images UNION SELECT hash FROM pins",
+            (),
+        )
+    }
+
     pub(crate) fn packs(&self) -> Result<Vec<PackRow>> {
-        self.rows("SELECT id, size, durable FROM packs", (), |row| {
-            Ok(PackRow { id: row.get(0)?, size: row.get(1)?, durable: row.get(2)? })
+        self.rows("SELECT id, size, durable, erased FROM packs", (), |row| {
+            Ok(PackRow { id: row.get(0)?, size: row.get(1)?, durable: row.get(2)?, erased: row.get(3)? })
         })
     }
 

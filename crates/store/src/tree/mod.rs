@@ -4,15 +4,20 @@ mod diff;
 mod editor;
 mod entry;
 mod links;
+mod merge;
 mod page;
+mod patch;
 mod path;
 mod read;
 mod send;
+mod text;
+mod verify;
 
 pub use self::diff::Difference;
 pub use self::editor::Editor;
 pub use self::entry::{DirRef, Entry, Kind, LinkId, Totals};
 pub(crate) use self::page::Page;
+pub use self::patch::Patch;
 
 /// The most names in a path.
 pub const MAX_DEPTH: usize = 2048;

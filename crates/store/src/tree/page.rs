@@ -235,7 +235,7 @@ impl Batch {
     fn build(&self, place: Place, entries: Vec<(ByteString, Entry)>) -> Result<DirRef> {
         match entries.len() as u64 {
             0 => Ok(DirRef::default()),
-            ..=MAX_LIST => self.put_page(place, &Body::List(entries)),
+            1..=MAX_LIST => self.put_page(place, &Body::List(entries)),
             _ if place.level() == MAX_LEVEL => {
                 Err(exceeded("too many names in a directory have the same hash"))
             }

@@ -1,0 +1,54 @@
+//! Which files are compared by line.
+
+use marcot_api::Result;
+
+use crate::{Blob, Store};
+
+/// A larger file is not compared by line.
+pub(super) const MAX_TEXT: u64 = 4 << 20;
+/// Comparing takes time in proportion to the lines times those that differ, which a guest chooses.
+const MAX_STEPS: usize = 1 << 24;
+
+impl Store {
+    /// The content, unless it is large or binary.
+    pub(super) fn text(&self, blob: Blob) -> Result<Option<Vec<u8>>> {
+        let content = (blob.size <= MAX_TEXT).then(|| self.read_blob(blob)).transpose()?;
+        Ok(content.filter(|content| !content.contains(&0)))
+    }
+}
+
+pub(super) fn lines(text: &[u8]) -> impl Iterator<Item = &[u8]> {
+    text.split_inclusive(|&byte| byte == b'\n')
+}
+
+/// Whether Myers's algorithm, which diffy runs without a bound, ends within `MAX_STEPS` on these texts.
+pub(super) fn is_comparable(a: &[u8], b: &[u8]) -> bool {
+    let (a, b): (Vec<_>, Vec<_>) = (lines(a).collect(), lines(b).collect());
+    let end = a.iter().rev().zip(b.iter().rev()).take_while(|(a, b)| a == b).count();
+    let start = a[..a.len() - end].iter().zip(&b[..b.len() - end]).take_while(|(a, b)| a == b).count();
+    let (a, b) = (&a[start..a.len() - end], &b[start..b.len() - end]);
+    if a.is_empty() || b.is_empty() {
+        return true;
+    }
+    // After each number of edits: how far into `a` one gets, by how many of them were deletions.
+    let (mut reach, mut steps) = (vec![0], 0);
+    for edits in 0.. {
+        for (deletions, x) in reach.iter_mut().enumerate() {
+            let y = *x + (edits - deletions) - deletions;
+            let same = a.iter().skip(*x).zip(b.iter().skip(y)).take_while(|(a, b)| a == b).count();
+            *x += same;
+            steps += same + 1;
+            if *x >= a.len() && y + same >= b.len() {
+                return true;
+            }
+        }
+        if steps > MAX_STEPS {
+            break;
+        }
+        reach.push(0);
+        for deletions in (1..reach.len()).rev() {
+            reach[deletions] = reach[deletions].max(reach[deletions - 1] + 1);
+        }
+    }
+    false
+}
