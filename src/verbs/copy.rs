@@ -21,7 +21,7 @@ after SOURCE only its content is copied. Paths in a sandbox start at its root. W
 colon as ./a:b. The sandbox that is read may be stopped.
 
 Copying out follows no link at or below DESTINATION, unless you end DESTINATION with a slash. It leaves out
-devices, extended attributes, and setuid and setgid bits. Each file appears whole or not at all.
+devices, and setuid and setgid bits. Each file appears whole or not at all. No copy keeps extended attributes.
 
 Examples:
   marcot cp ./src box:/work

@@ -12,6 +12,7 @@ use marcot_store::{Entry, Kind, Store, TreeId};
 use marcot_store::{Meta, Special};
 
 use crate::content::{copy_range, data_ranges};
+pub use read::Reader;
 use writer::Writer;
 
 const BLOCK: u64 = 512;
@@ -22,7 +23,7 @@ pub(crate) const LAYER_SPARSE_FROM: u64 = 64 << 20;
 
 /// What a tar says about one file.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Member {
+pub struct Member {
     /// As it is in the tar, and so not to be trusted.
     pub path: Vec<u8>,
     pub meta: Meta,
@@ -30,7 +31,7 @@ pub(crate) struct Member {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Shape {
+pub enum Shape {
     Dir,
     /// The tar holds the ranges `data`, one after the other. The rest is holes.
     File {

@@ -47,6 +47,7 @@ impl<R: Read> Reader<R> {
         Reader { input, raw: Vec::new(), terminated: false, padding: 0 }
     }
 
+    #[allow(clippy::should_implement_trait, reason = "the caller reads `input` between calls")]
     pub fn next(&mut self) -> Result<Option<Member>> {
         self.raw.clear();
         // Some builders end a layer right after its last file's content.

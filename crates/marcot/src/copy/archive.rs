@@ -1,15 +1,16 @@
 //! Items from a tar that cannot be trusted, and items to a tar.
 
-use std::cell::Cell;
 use std::io::{self, Read, Write};
 
 use marcot_api::{Code, Error, Result};
+use marcot_image::tar::{Member, Reader, Shape};
+use marcot_store::Special;
 use tar::{EntryType, Header};
 
 use super::{CHUNK, Item, Kind, MAX_DEPTH, Names, Sink, pour_exactly, rules, shown};
 
-/// The most that may lie between two files' contents, or after the last. Long names and PAX records are held in memory.
-const MAX_HEADERS: u64 = 4 << 20;
+/// The most padding that may follow a tar's end.
+const MAX_TRAILER: u64 = 4 << 20;
 const MAX_PATH: usize = 64 << 10;
 const BLOCK: usize = 512;
 
@@ -17,99 +18,47 @@ fn refused(problem: impl std::fmt::Display) -> Error {
     Error::new(Code::Corrupt, format!("the sandbox sent a bad archive: {problem}"))
 }
 
-/// Reads no more than it is allowed to, and takes the end of its input for an error.
-struct Rationed<'a, R> {
-    input: R,
-    allowed: &'a Cell<u64>,
-}
-
-impl<R: Read> Read for Rationed<'_, R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        match (&mut self.input).take(self.allowed.get()).read(buffer)? {
-            0 if self.allowed.get() == 0 => Err(refused("its headers are too long").into()),
-            0 if !buffer.is_empty() => Err(refused("it is cut off").into()),
-            length => {
-                self.allowed.set(self.allowed.get() - length as u64);
-                Ok(length)
-            }
-        }
-    }
-}
-
 /// Hands a tar's entries to `sink`, and reads `input` to its end. The first entry must be `top`, and each
 /// other one must lie in a directory that is still open: so none lies outside `top`, or behind a link.
-pub(super) fn read(mut input: impl Read, top: &[u8], sink: &mut dyn Sink) -> Result<()> {
-    let allowed = Cell::new(MAX_HEADERS);
-    let mut archive = tar::Archive::new(Rationed { input: &mut input, allowed: &allowed });
+pub(super) fn read(input: impl Read, top: &[u8], sink: &mut dyn Sink) -> Result<()> {
+    let mut tar = Reader::new(input);
     let (mut open, mut empty) = (None::<Names>, true);
-    for entry in archive.entries()? {
-        let mut entry = entry.map_err(unreadable)?;
-        let item = item(&mut entry, top).map_err(unreadable)?;
-        let fits = match item.names.split_last() {
+    while let Some(member) = tar.next()? {
+        let path = shown(&member.path).into_owned();
+        let item = item(member, top)?;
+        let parent = item.names.split_last().map(|(_, parent)| parent.to_vec());
+        let fits = match &parent {
             None => empty && !matches!(item.kind, Kind::HardLink { .. }),
-            Some((_, parent)) => open.as_ref().is_some_and(|open| open.starts_with(parent)),
+            Some(parent) => open.is_some_and(|open| open.starts_with(parent)),
         };
         if !fits {
-            return Err(refused(format!("{} is not in one of its directories", shown(&entry.path_bytes()))));
+            return Err(refused(format!("{path} is not in one of its directories")));
         }
-        let parent = item.names.split_last().map(|(_, parent)| parent.to_vec());
         open = if item.kind == Kind::Directory { Some(item.names.clone()) } else { parent };
         empty = false;
-        allowed.set(u64::MAX);
-        sink.put(&item, &mut entry)?;
-        allowed.set(MAX_HEADERS);
+        sink.put(&item, &mut tar.input)?;
     }
-    if io::copy(&mut input.take(MAX_HEADERS), &mut io::sink())? == MAX_HEADERS {
+    if io::copy(&mut tar.input.take(MAX_TRAILER), &mut io::sink())? == MAX_TRAILER {
         return Err(refused("it goes on after its end"));
     }
-    if empty { Err(refused("it is empty")) } else { Ok(()) }
+    if empty || !tar.terminated { Err(refused("it is cut off")) } else { Ok(()) }
 }
 
-/// What the tar library found wrong is the archive's fault. What its input reported stays as it is.
-fn unreadable(error: io::Error) -> Error {
-    error.downcast().unwrap_or_else(refused)
-}
-
-fn item(entry: &mut tar::Entry<impl Read>, top: &[u8]) -> io::Result<Item> {
-    let mut xattrs = Vec::new();
-    // Asked for its records, the library would read an extension that stands alone whatever its size.
-    if !matches!(entry.header().entry_type(), EntryType::XHeader | EntryType::XGlobalHeader) {
-        for record in entry.pax_extensions()?.into_iter().flatten().flatten() {
-            if let Some(key) = record.key().ok().filter(|key| key.starts_with("SCHILY.xattr.")) {
-                xattrs.push((key.into(), record.value_bytes().into()));
-            }
-        }
+fn item(Member { path, meta, shape }: Member, top: &[u8]) -> Result<Item> {
+    let kind = match shape {
+        Shape::Dir => Kind::Directory,
+        Shape::File { size, data } => Kind::File { size, data },
+        Shape::Link(to) => Kind::HardLink { to: below(top, &to)? },
+        Shape::Special(Special::Symlink(target)) => Kind::Symlink { target: target.into_vec() },
+        Shape::Special(Special::Fifo) => Kind::Fifo,
+        Shape::Special(Special::Char { major, minor }) => Kind::Device { block: false, major, minor },
+        Shape::Special(Special::Block { major, minor }) => Kind::Device { block: true, major, minor },
+    };
+    if meta.uid == u32::MAX || meta.gid == u32::MAX {
+        return Err(refused("an owner is out of range"));
     }
-    let (header, path) = (entry.header(), entry.path_bytes());
-    let target = || entry.link_name_bytes().unwrap_or_default().into_owned();
-    let device = |block| -> io::Result<Kind> {
-        let (major, minor) = (header.device_major()?.unwrap_or(0), header.device_minor()?.unwrap_or(0));
-        Ok(Kind::Device { block, major, minor })
-    };
-    let kind = match header.entry_type() {
-        EntryType::Directory => Kind::Directory,
-        EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
-            Kind::File { size: entry.size() }
-        }
-        EntryType::Symlink => Kind::Symlink { target: target() },
-        EntryType::Link => Kind::HardLink { to: below(top, &target())? },
-        EntryType::Fifo => Kind::Fifo,
-        EntryType::Char => device(false)?,
-        EntryType::Block => device(true)?,
-        _ => return Err(refused(format!("{} is of an unknown kind", shown(&path))).into()),
-    };
-    let id = |id: u64| {
-        u32::try_from(id).ok().filter(|&id| id != u32::MAX).ok_or_else(|| refused("an owner is out of range"))
-    };
-    Ok(Item {
-        names: below(top, &path)?,
-        kind,
-        mode: header.mode()? & 0o7777,
-        uid: id(header.uid()?)?,
-        gid: id(header.gid()?)?,
-        mtime: header.mtime()?,
-        xattrs,
-    })
+    let mtime = meta.mtime.seconds.try_into().unwrap_or(0);
+    Ok(Item { names: below(top, &path)?, kind, mode: meta.mode.into(), uid: meta.uid, gid: meta.gid, mtime })
 }
 
 fn below(top: &[u8], path: &[u8]) -> Result<Names> {
@@ -150,7 +99,7 @@ impl<W: Write> Packer<W> {
         let mut header = Header::new_gnu();
         let (kind, size, target) = match &item.kind {
             Kind::Directory => (EntryType::Directory, 0, Vec::new()),
-            Kind::File { size } => (EntryType::Regular, *size, Vec::new()),
+            Kind::File { size, .. } => (EntryType::Regular, *size, Vec::new()),
             Kind::Symlink { target } => (EntryType::Symlink, 0, target.clone()),
             Kind::HardLink { to } => (EntryType::Link, 0, path_of(to)),
             Kind::Fifo => (EntryType::Fifo, 0, Vec::new()),
@@ -160,11 +109,6 @@ impl<W: Write> Packer<W> {
                 (if *block { EntryType::Block } else { EntryType::Char }, 0, Vec::new())
             }
         };
-        if !item.xattrs.is_empty() {
-            let records: Vec<u8> =
-                item.xattrs.iter().flat_map(|(key, value)| pax_record(key, value)).collect();
-            self.extension(EntryType::XHeader, &records)?;
-        }
         let fields = header.as_old_mut();
         for (long, field, text) in [
             (EntryType::GNULongName, &mut fields.name, path_of(&item.names)),
@@ -172,34 +116,41 @@ impl<W: Write> Packer<W> {
         ] {
             field.iter_mut().zip(&text).for_each(|(place, byte)| *place = *byte);
             if text.len() > field.len() {
-                self.extension(long, &[&text[..], b"\0"].concat())?;
+                self.long_name(long, &text)?;
             }
         }
         header.set_mode(item.mode);
         header.set_uid(item.uid.into());
         header.set_gid(item.gid.into());
         header.set_mtime(item.mtime);
-        self.entry(header, kind, size, content)
+        self.header(header, kind, size)?;
+        let Kind::File { data, .. } = &item.kind else { return Ok(()) };
+        // Holes go as zeros, since not every reader knows sparse files.
+        let mut at = 0;
+        for range in data.iter().chain([&(size..size)]) {
+            pour_exactly(range.start - at, &mut self.buffer, &mut io::repeat(0), &mut self.output)?;
+            pour_exactly(range.end - range.start, &mut self.buffer, content, &mut self.output)?;
+            at = range.end;
+        }
+        self.pad(size)
     }
 
-    fn extension(&mut self, kind: EntryType, mut content: &[u8]) -> Result<()> {
-        let mut header = Header::new_gnu();
-        header.set_path("extension")?;
-        self.entry(header, kind, content.len() as u64, &mut content)
+    fn long_name(&mut self, kind: EntryType, name: &[u8]) -> Result<()> {
+        let (mut header, size) = (Header::new_gnu(), name.len() as u64 + 1);
+        header.set_path("@LongLink")?;
+        self.header(header, kind, size)?;
+        self.output.write_all(&[name, b"\0"].concat())?;
+        self.pad(size)
     }
 
-    fn entry(
-        &mut self,
-        mut header: Header,
-        kind: EntryType,
-        size: u64,
-        content: &mut dyn Read,
-    ) -> Result<()> {
+    fn header(&mut self, mut header: Header, kind: EntryType, size: u64) -> Result<()> {
         header.set_entry_type(kind);
         header.set_size(size);
         header.set_cksum();
-        self.output.write_all(header.as_bytes())?;
-        pour_exactly(size, &mut self.buffer, content, &mut self.output)?;
+        Ok(self.output.write_all(header.as_bytes())?)
+    }
+
+    fn pad(&mut self, size: u64) -> Result<()> {
         let padding = usize::try_from(size.wrapping_neg() % BLOCK as u64).map_err(Error::internal)?;
         Ok(self.output.write_all(&[0; BLOCK][..padding])?)
     }
@@ -208,11 +159,4 @@ impl<W: Write> Packer<W> {
         self.output.write_all(&[0; 2 * BLOCK])?;
         Ok(self.output)
     }
-}
-
-/// A record starts with its own length, digits included.
-fn pax_record(key: &str, value: &[u8]) -> Vec<u8> {
-    let rest = key.len() + value.len() + " =\n".len();
-    let length = rest + (rest + rest.to_string().len()).to_string().len();
-    [format!("{length} {key}=").as_bytes(), value, b"\n"].concat()
 }

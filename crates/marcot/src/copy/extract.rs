@@ -6,7 +6,7 @@
 use std::ffi::OsStr;
 use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
-use std::io::{self, Read};
+use std::io::{self, Read, Seek, SeekFrom};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -169,10 +169,18 @@ impl<'a> Extractor<'a> {
     fn make(&mut self, draft: &Draft, item: &Item, content: &mut dyn Read) -> io::Result<()> {
         let (directory, name, attributes) = (&*draft.directory, &draft.passing, Attributes::of(item));
         match &item.kind {
-            Kind::File { size } => {
+            Kind::File { size, data } => {
                 let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
                 let mut file = File::from(fs::openat(directory, name, flags, Mode::RUSR | Mode::WUSR)?);
-                pour_exactly(*size, &mut self.buffer, content, &mut file)?;
+                for range in data {
+                    if range.start > 0 {
+                        file.seek(SeekFrom::Start(range.start))?;
+                    }
+                    pour_exactly(range.end - range.start, &mut self.buffer, content, &mut file)?;
+                }
+                if data.last().map_or(0, |range| range.end) < *size {
+                    file.set_len(*size)?;
+                }
                 return Ok(self.describe(&file.into(), attributes)?);
             }
             Kind::HardLink { to } => {

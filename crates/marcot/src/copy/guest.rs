@@ -150,7 +150,7 @@ impl<R: Read> Read for Counted<'_, R> {
 
 impl Sink for Counted<'_, &mut dyn Sink> {
     fn put(&mut self, item: &Item, content: &mut dyn Read) -> Result<()> {
-        if let (Kind::File { size }, true) = (&item.kind, item.names.is_empty()) {
+        if let (Kind::File { size, .. }, true) = (&item.kind, item.names.is_empty()) {
             self.link.expect(*size);
         }
         self.inner.put(item, &mut self.link.counted(content))

@@ -12,6 +12,7 @@ mod tests;
 mod walk;
 
 use std::io::{self, Read, Write};
+use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
@@ -158,21 +159,32 @@ struct Item {
     uid: u32,
     gid: u32,
     mtime: u64,
-    /// Extended attributes as PAX records, which only another sandbox gets.
-    xattrs: Vec<(String, Vec<u8>)>,
 }
 
 #[derive(Debug, PartialEq)]
 enum Kind {
     Directory,
-    File { size: u64 },
-    Symlink { target: Vec<u8> },
-    HardLink { to: Names },
+    /// The content holds the ranges `data`, one after the other. The rest is holes.
+    File {
+        size: u64,
+        data: Vec<Range<u64>>,
+    },
+    Symlink {
+        target: Vec<u8>,
+    },
+    HardLink {
+        to: Names,
+    },
     Fifo,
-    Device { block: bool, major: u32, minor: u32 },
+    Device {
+        block: bool,
+        major: u32,
+        minor: u32,
+    },
 }
 
 trait Sink {
+    /// Takes from `content` exactly what a file's ranges hold.
     fn put(&mut self, item: &Item, content: &mut dyn Read) -> Result<()>;
 }
 
@@ -196,10 +208,10 @@ fn pour_through(buffer: &mut [u8], from: &mut dyn Read, to: &mut dyn Write) -> i
     }
 }
 
-/// Writes a file's content, all of which must be there.
+/// Pours `size` bytes, all of which must be there.
 fn pour_exactly(size: u64, buffer: &mut [u8], from: &mut dyn Read, to: &mut dyn Write) -> Result<()> {
     if pour_through(buffer, &mut from.take(size), to)? < size {
-        return Err(Error::new(Code::Corrupt, "the file shrank while it was read").hint("copy it again"));
+        return Err(Error::new(Code::Corrupt, "the content ended early").hint("copy it again"));
     }
     Ok(())
 }

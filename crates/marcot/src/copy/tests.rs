@@ -229,7 +229,7 @@ fn endless_headers_and_trailers_are_refused() {
         header.set_size(1 << 40);
         header.set_cksum();
         let endless = header.as_bytes().chain(io::repeat(b'a'));
-        assert_eq!(Host::new().copy("/f", "out", endless).unwrap_err().code, Code::Corrupt);
+        assert_eq!(Host::new().copy("/f", "out", endless).unwrap_err().code, Code::LimitExceeded);
     }
     assert!(Host::new().copy("/f", "out", tar(&["f=1"]).chain(io::repeat(0))).is_err());
 }
@@ -266,6 +266,20 @@ fn a_tree_survives_the_way_in_and_out() {
     assert_eq!(walk::size(&from.path("out"), false), Ok(CHUNK as u64 + 1));
     let copy = to.path("out/top").join(Path::new(long.file_name().unwrap())).metadata().unwrap();
     assert_eq!((copy.mode() & 0o7777, copy.mtime()), (0o750, 7));
+}
+
+#[test]
+fn holes_keep_their_places() {
+    let host = Host::new();
+    let kind = Kind::File { size: 7, data: vec![1..2, 4..6] };
+    let item = Item { names: Names::new(), kind, mode: 0o644, uid: 0, gid: 0, mtime: 0 };
+    let mut extractor = Extractor::new(&host.path("out"), &Source::of(b"/f"), false, &|_| {}).unwrap();
+    extractor.put(&item, &mut &b"abc"[..]).unwrap();
+    extractor.finish().unwrap();
+    let mut packing = Packing(Packer::new(Vec::new()));
+    packing.put(&item, &mut &b"abc"[..]).unwrap();
+    host.copy("/top", "out", &packing.0.finish().unwrap()[..]).unwrap();
+    assert_eq!(host.list("out"), ["f=\0a\0\0bc\0", "top=\0a\0\0bc\0"]);
 }
 
 #[test]

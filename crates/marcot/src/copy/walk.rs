@@ -28,7 +28,7 @@ pub(super) fn read(top: &Path, follow: bool, sink: &mut dyn Sink, notice: &dyn F
 pub(super) fn size(top: &Path, follow: bool) -> Result<u64> {
     let mut total = 0u64;
     walk(top, follow, &|_| {}, &mut |_, item| {
-        if let Kind::File { size } = item.kind {
+        if let Kind::File { size, .. } = item.kind {
             total = total.saturating_add(size);
         }
         Ok(())
@@ -68,7 +68,7 @@ fn walk(top: &Path, follow: bool, notice: &dyn Fn(String), visit: Visit) -> Resu
         }
         let (mode, mtime) = (metadata.mode() & 0o7777, metadata.mtime().try_into().unwrap_or(0));
         let (uid, gid) = (metadata.uid(), metadata.gid());
-        visit(&path, Item { names, kind, mode, uid, gid, mtime, xattrs: Vec::new() })?;
+        visit(&path, Item { names, kind, mode, uid, gid, mtime })?;
     }
     Ok(())
 }
@@ -89,7 +89,9 @@ fn kind(
     }
     Ok(match kind {
         _ if kind.is_dir() => Some(Kind::Directory),
-        _ if kind.is_file() => Some(Kind::File { size: metadata.len() }),
+        _ if kind.is_file() => {
+            Some(Kind::File { size: metadata.len(), data: std::iter::once(0..metadata.len()).collect() })
+        }
         _ if kind.is_symlink() => {
             Some(Kind::Symlink { target: fs_err::read_link(path)?.into_os_string().into_vec() })
         }
