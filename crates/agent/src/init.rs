@@ -29,6 +29,8 @@ pub fn run(in_namespace: bool) -> Outcome<()> {
     };
     prepare_process();
     guest::open(in_namespace)?;
+    // Otherwise `ps` shows the name of a memfd.
+    let _ = rustix::thread::set_name(c"marcot-agent");
 
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_io()

@@ -57,18 +57,18 @@ fn is_the_agents(fd: &OwnedFd) -> io::Result<bool> {
 }
 
 /// The name of an open file, relative to `/proc`.
-pub fn in_proc(fd: impl AsFd) -> String {
+pub fn in_proc(fd: &impl AsFd) -> String {
     format!("self/fd/{}", fd.as_fd().as_raw_fd())
 }
 
 /// For calls that take only a path.
-pub fn by_descriptor(fd: impl AsFd) -> String {
+pub fn by_descriptor(fd: &impl AsFd) -> String {
     format!("/proc/{}", in_proc(fd))
 }
 
 /// Works on a descriptor that was opened with `O_PATH` too.
 pub fn set_mode(fd: impl AsFd, mode: u32) -> io::Result<()> {
-    Ok(rustix::fs::chmodat(&guest().proc, in_proc(fd), Mode::from_raw_mode(mode), AtFlags::empty())?)
+    Ok(rustix::fs::chmodat(&guest().proc, in_proc(&fd), Mode::from_raw_mode(mode), AtFlags::empty())?)
 }
 
 /// Copies the extended attributes that `wanted` accepts. After an error it goes on, and returns the first.

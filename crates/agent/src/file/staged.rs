@@ -13,7 +13,9 @@ use crate::guest::guest;
 use crate::paths;
 use crate::workloads::thawed;
 
-const INTERIM: &str = ".marcot-upload-";
+// How interim names start: of a file that is still being written, and of one that is to replace another.
+const PARTIAL: &str = ".marcot-partial-";
+pub const SUCCESSOR: &str = ".marcot-successor-";
 
 /// Dropping it leaves nothing behind.
 pub struct Staged<'a> {
@@ -24,14 +26,14 @@ pub struct Staged<'a> {
 }
 
 /// A name that nothing has.
-pub fn interim_name() -> io::Result<String> {
+pub fn interim_name(start: &str) -> io::Result<String> {
     let mut random = [0; 8];
     rustix::rand::getrandom(&mut random, GetRandomFlags::INSECURE)?;
-    Ok(format!("{INTERIM}{:016x}", u64::from_ne_bytes(random)))
+    Ok(format!("{start}{:016x}", u64::from_ne_bytes(random)))
 }
 
 pub fn is_interim(name: &[u8]) -> bool {
-    name.starts_with(INTERIM.as_bytes())
+    [PARTIAL, SUCCESSOR].iter().any(|start| name.starts_with(start.as_bytes()))
 }
 
 impl<'a> Staged<'a> {
@@ -41,7 +43,7 @@ impl<'a> Staged<'a> {
         let (file, interim) = match rustix::fs::openat(dir, c".", flags | OFlags::TMPFILE, mode) {
             // Overlayfs before Linux 6.10.
             Err(Errno::OPNOTSUPP) => {
-                let name = interim_name()?;
+                let name = interim_name(PARTIAL)?;
                 (rustix::fs::openat(dir, &name, flags | OFlags::CREATE | OFlags::EXCL, mode)?, Some(name))
             }
             unnamed => (unnamed?, None),
@@ -67,7 +69,7 @@ impl<'a> Staged<'a> {
                     Err(Errno::EXIST) if replace => {}
                     result => return Ok(result?),
                 }
-                let interim = interim_name()?;
+                let interim = interim_name(SUCCESSOR)?;
                 link(interim.as_bytes())?;
                 self.interim.insert(interim).clone()
             }

@@ -190,6 +190,16 @@ fn a_cut_or_endless_archive_is_refused() {
 }
 
 #[test]
+fn a_directory_gets_the_mode_that_was_asked_for() {
+    let dir = scratch();
+    let path = dir.path().join("a/b");
+    assert_eq!(tree::make_dir(bytes(&path), None, false).unwrap_err().raw_os_error(), Some(libc::ENOENT));
+    tree::make_dir(bytes(&path), Some(0o1777), true).unwrap();
+    assert_eq!(fs::metadata(&path).unwrap().mode() & 0o7777, 0o1777);
+    assert_eq!(tree::make_dir(bytes(&path), None, false).unwrap_err().raw_os_error(), Some(libc::EEXIST));
+}
+
+#[test]
 fn removing_a_tree_follows_no_link() {
     let dir = scratch();
     let (doomed, kept) = (dir.path().join("doomed"), dir.path().join("kept"));

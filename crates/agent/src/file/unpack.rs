@@ -11,7 +11,7 @@ use rustix::fs::{AtFlags, FileType, Gid, Mode, OFlags, ResolveFlags, Timespec, T
 use rustix::io::Errno;
 use tar::EntryType;
 
-use super::staged::{Staged, interim_name};
+use super::staged::{SUCCESSOR, Staged, interim_name};
 use super::upload::Room;
 use crate::failure::Context;
 use crate::guest::guest;
@@ -292,7 +292,7 @@ fn replace(dir: &OwnedFd, name: &[u8], make: impl Fn(&[u8]) -> Result<(), Errno>
         Err(Errno::EXIST) => {}
         result => return Ok(result?),
     }
-    let interim = interim_name()?;
+    let interim = interim_name(SUCCESSOR)?;
     make(interim.as_bytes())?;
     let renamed = rustix::fs::renameat(dir, &interim, dir, name);
     // It is also left when both names are links to one file.

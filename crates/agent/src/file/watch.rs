@@ -13,6 +13,7 @@ use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::io::Errno;
 use tokio::io::Interest;
 
+use super::staged::{SUCCESSOR, is_interim};
 use super::walk::{Next, Reach, walk};
 use super::{Reply, locate, open_dir, parent};
 use crate::failure::Context;
@@ -29,14 +30,22 @@ struct Watcher<'a> {
     only: Option<&'a [u8]>,
     /// The path of each watch.
     dirs: BTreeMap<i32, Vec<u8>>,
+    /// The last event was the first half of the rename with which a write replaces a file.
+    replacing: bool,
 }
 
 pub fn watch(path: &[u8], recursive: bool, out: &mut Reply) -> Outcome<()> {
     let what = format!("watching {}", shown(path));
     let inotify = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).context(&what)?;
     let inotify = tasks::watch(inotify, Interest::READABLE).context(&what)?;
-    let mut watcher =
-        Watcher { inotify: inotify.get_ref(), top: path, recursive, only: None, dirs: BTreeMap::new() };
+    let mut watcher = Watcher {
+        inotify: inotify.get_ref(),
+        top: path,
+        recursive,
+        only: None,
+        dirs: BTreeMap::new(),
+        replacing: false,
+    };
     if paths::file_type(&locate(path, true)?.1).is_dir() {
         watcher.add_tree(path, &open_dir(path)?, None)?;
     } else {
@@ -128,6 +137,9 @@ impl Watcher<'_> {
             }
             return out.send(change(self.top, ChangeKind::Overflow)).map(|()| Next::Skip);
         }
+        let leaves = flags.contains(ReadFlags::MOVED_FROM)
+            && name.is_some_and(|name| name.starts_with(SUCCESSOR.as_bytes()));
+        let replaced = std::mem::replace(&mut self.replacing, leaves) && flags.contains(ReadFlags::MOVED_TO);
         let Some(dir) = self.dirs.get(&watch) else { return Ok(Next::Skip) };
         let path = match (name, self.only) {
             (Some(name), None) => paths::join(dir, name),
@@ -144,14 +156,18 @@ impl Watcher<'_> {
                 return Ok(Next::Skip);
             }
         };
-        let kind = if flags.intersects(ReadFlags::CREATE | ReadFlags::MOVED_TO) {
+        let kind = if flags.intersects(ReadFlags::CREATE | ReadFlags::MOVED_TO) && !replaced {
             ChangeKind::Created
         } else if flags.intersects(ReadFlags::DELETE | ReadFlags::MOVED_FROM) {
             ChangeKind::Removed
         } else {
             ChangeKind::Modified
         };
-        if !name.is_some_and(super::staged::is_interim) {
+        // The kernel calls a file that has no name yet by `#` and its inode number.
+        let is_unnamed = |name: &[u8]| {
+            kind == ChangeKind::Modified && name.starts_with(b"#") && locate(&path, false).is_err()
+        };
+        if !name.is_some_and(|name| is_interim(name) || is_unnamed(name)) {
             out.send(change(&path, kind))?;
         }
         if self.recursive && self.only.is_none() && flags.contains(ReadFlags::ISDIR) {
