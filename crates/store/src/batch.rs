@@ -57,7 +57,8 @@ impl Batch {
         Ok(hash)
     }
 
-    pub(crate) fn holds(&self, hash: Hash) -> Result<bool> {
+    /// Whether its objects may refer to this one: it is committed, or in this very batch.
+    pub fn holds(&self, hash: Hash) -> Result<bool> {
         let pending = locked(&self.pending).objects.contains_key(&hash);
         Ok(pending || self.peek(|catalog| catalog.holds(hash))?)
     }

@@ -1,20 +1,51 @@
-//! The `vm` backend.
+//! The `vm` backend: a confined QEMU microvm, whose disks this process serves. See `docs/vm.md`.
+//!
+//! Everything below [`machine`] blocks, and runs on tokio's blocking threads.
 
-use std::path::Path;
-use std::sync::Arc;
+mod arguments;
+#[doc(hidden)]
+pub mod baseline;
+mod checks;
+mod disk;
+mod flat;
+mod guest;
+mod jail;
+mod layer;
+mod machine;
+mod mkfs;
+mod nbd;
+mod pages;
+mod platform;
+mod qemu;
+mod ram;
+mod start;
+mod state;
+#[cfg(all(test, target_arch = "x86_64"))]
+mod tests;
 
-use marcot_api::{Check, Code, Error, Result};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
-use crate::{Host, Launch, Machine, Remains};
+use marcot_api::{Error, Result};
 
-pub(crate) async fn launch(_: &Host, _: Launch) -> Result<Arc<dyn Machine>> {
-    Err(Error::new(Code::Unsupported, "this build has no vm backend"))
+pub(crate) use self::checks::checks;
+pub(crate) use self::layer::remains;
+use crate::{Host, Launch, Machine};
+
+/// How long a guest or QEMU may take over what it does in a moment on an idle host.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+type Console = Arc<dyn Fn(&[u8]) + Send + Sync>;
+
+pub(crate) async fn launch(host: &Host, launch: Launch) -> Result<Arc<dyn Machine>> {
+    let host = host.clone();
+    Ok(Arc::new(blocking(move || start::launch(&host, &launch)).await?))
 }
 
-pub(crate) fn remains(_: &Path) -> Remains {
-    Remains::Nothing
+async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.map_err(Error::internal)?
 }
 
-pub(crate) fn checks(_: &Host) -> Vec<Check> {
-    Vec::new()
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -1,0 +1,143 @@
+//! The [`Machine`] that the engine drives.
+
+use std::sync::{Arc, Mutex};
+
+use async_trait::async_trait;
+use marcot_api::{Code, Error, Result};
+use marcot_protocol::edit::{self, StreamSink};
+use marcot_protocol::mux::Mux;
+use marcot_protocol::{Outcome, Request, Usage};
+use marcot_store::{Batch, Editor, Hash, Store, TreeId};
+
+use super::guest::{Guest, Life};
+use super::layer::Layer;
+use super::{blocking, lock};
+use crate::{Capture, Machine, agent};
+
+pub struct Vm {
+    store: Store,
+    life: Life,
+    lower: Option<TreeId>,
+    /// What stops the guest takes its turn here. Once begun, it runs to its end even if its caller has left.
+    parts: Arc<Mutex<(Guest, Layer)>>,
+}
+
+impl Vm {
+    pub fn new(store: Store, guest: Guest, layer: Layer) -> Vm {
+        let (life, lower) = (guest.life.clone(), guest.wiring.disks.root.map(|root| root.lower));
+        Vm { store, life, lower, parts: Arc::new(Mutex::new((guest, layer))) }
+    }
+
+    async fn with<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Guest, &Layer, &Store) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (parts, store) = (self.parts.clone(), self.store.clone());
+        blocking(move || {
+            let (guest, layer) = &mut *lock(&parts);
+            work(guest, layer, &store)
+        })
+        .await
+    }
+
+    #[cfg(test)]
+    pub fn pid(&self) -> rustix::process::Pid {
+        self.life.qemu().pid()
+    }
+}
+
+impl Drop for Vm {
+    fn drop(&mut self) {
+        self.life.agent.close("the guest was shut down");
+        self.life.qemu().kill("the guest was shut down");
+    }
+}
+
+#[async_trait]
+impl Machine for Vm {
+    fn agent(&self) -> &Mux {
+        &self.life.agent
+    }
+
+    async fn capture(
+        &self,
+        batch: &Batch,
+        Capture { previous, everything, freeze }: Capture,
+    ) -> Result<TreeId> {
+        let mut stream =
+            self.agent().open(&Request::Capture { freeze, everything }).await.map_err(agent::lost)?;
+        let (batch, lower) = (batch.clone(), self.lower.unwrap_or(previous));
+        blocking(move || {
+            let mut editor =
+                Editor::new(&batch, Some(if everything { lower } else { previous }))?.with_lower(lower);
+            edit::receive(&mut stream.rx, &mut editor).map_err(agent::lost)?.map_err(agent::refused)?;
+            editor.finish()
+        })
+        .await
+    }
+
+    async fn apply(&self, from: TreeId, to: TreeId) -> Result<()> {
+        let mut stream = self.agent().open(&Request::Apply).await.map_err(agent::lost)?;
+        let store = self.store.clone();
+        blocking(move || {
+            let mut sink = StreamSink(&mut stream.tx);
+            let sent = store.send(Some(from), to, &mut sink).and_then(|()| Ok(sink.finish(Ok(()))?));
+            drop(stream.tx);
+            // An agent that fails stops listening, and has the better explanation.
+            let answer = pollster::block_on(stream.rx.message::<Outcome<()>>()).map_err(agent::lost);
+            match sent {
+                Err(error) if error.code != Code::Io => Err(error),
+                sent => answer?.map_err(agent::refused).and(sent),
+            }
+        })
+        .await
+    }
+
+    async fn activity(&self, after: u64) -> Result<u64> {
+        agent::call(self.agent(), &Request::Activity(after)).await
+    }
+
+    async fn checkpoint(&self, batch: &Batch) -> Result<Hash> {
+        let batch = batch.clone();
+        self.with(move |guest, _, _| Ok(guest.checkpoint(&batch)?.0)).await
+    }
+
+    async fn tidy(&self) -> Result<()> {
+        self.with(|guest, layer, store| guest.tidy(|needs| layer.pin(store, needs))).await
+    }
+
+    async fn pause(&self) -> Result<()> {
+        self.with(|guest, _, _| guest.stop()).await
+    }
+
+    async fn resume(&self) -> Result<()> {
+        self.with(|guest, _, _| guest.go_on()).await
+    }
+
+    async fn usage(&self) -> Result<Usage> {
+        agent::call(self.agent(), &Request::Usage).await
+    }
+
+    fn overhead(&self) -> u64 {
+        self.life.qemu().private_memory()
+    }
+
+    async fn died(&self) -> String {
+        self.life.died().await
+    }
+
+    async fn shut_down(&self, keep: bool) -> Result<()> {
+        if !keep {
+            self.life.qemu().kill("the guest was shut down");
+        }
+        self.with(move |guest, layer, store| {
+            let clean = keep.then(|| guest.go_on().and_then(|()| guest.ask(&[Request::PowerOff])));
+            guest.end();
+            let Some(clean) = clean else { return layer.discard(store) };
+            let lost = "the guest did not power off, so its layer may lack its last writes";
+            clean.map_err(|error| Error::new(Code::GuestFailed, error.message).context(lost))?;
+            layer.keep(store, &guest.wiring.disks)
+        })
+        .await
+    }
+}

@@ -1,0 +1,316 @@
+//! RAM and disks in the store: a radix tree whose leaves point at pages inside groups.
+//!
+//! A new version shares every unchanged page and subtree with the old, and holds no reference to it. Pages of
+//! zeros, and subtrees of them, are left out.
+
+use std::sync::Arc;
+
+use marcot_api::{Code, Error, Result};
+use marcot_store::{Batch, Hash, Object, Store};
+use serde::{Deserialize, Serialize};
+
+pub const PAGE: usize = 4096;
+pub const PAGE_BYTES: u64 = PAGE as u64;
+pub static ZEROS: [u8; PAGE] = [0; PAGE];
+const FANOUT: usize = 256;
+/// Pages in one object. More would mean fewer rows in the store's index, but more to unpack for one page.
+const GROUP: usize = 32;
+/// A slot is 16 bits: the number of its reference, counted from 1, above this many for the page in the group.
+const INDEX_BITS: u32 = 7;
+/// The most pages that wait in memory to be stored.
+const BUFFERED: usize = 4096;
+const MAX_THREADS: usize = 4;
+
+/// In a leaf, a group and the page in it. Above, a subtree.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Place {
+    object: Hash,
+    index: u16,
+}
+
+/// A page's number, and where its content is unless that is zeros.
+pub type Change = (u64, Option<Place>);
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PageMap {
+    pub pages: u64,
+    pub root: Option<Hash>,
+}
+
+fn malformed(object: Hash) -> Error {
+    Error::new(Code::Corrupt, format!("the object {object} is no part of a page map"))
+}
+
+fn load(store: &Store, node: Option<Hash>) -> Result<Vec<Option<Place>>> {
+    let Some(hash) = node else { return Ok(vec![None; FANOUT]) };
+    let object = store.get(hash)?;
+    if object.payload.len() != FANOUT * 2 {
+        return Err(malformed(hash));
+    }
+    let slots = object.payload.as_chunks().0.iter().map(|slot| {
+        let slot = u16::from_le_bytes(*slot);
+        let Some(number) = usize::from(slot >> INDEX_BITS).checked_sub(1) else { return Ok(None) };
+        let object = *object.refs.get(number).ok_or_else(|| malformed(hash))?;
+        Ok(Some(Place { object, index: slot % (1 << INDEX_BITS) }))
+    });
+    slots.collect()
+}
+
+fn put(batch: &Batch, slots: &[Option<Place>]) -> Result<Option<Hash>> {
+    let (mut refs, mut payload) = (Vec::<Hash>::new(), Vec::with_capacity(FANOUT * 2));
+    for slot in slots {
+        let encoded = slot.map_or(0, |Place { object, index }| {
+            let number = refs.iter().rposition(|known| *known == object).unwrap_or_else(|| {
+                refs.push(object);
+                refs.len() - 1
+            });
+            u16::try_from(number + 1).expect("a node has FANOUT slots") << INDEX_BITS | index
+        });
+        payload.extend(encoded.to_le_bytes());
+    }
+    (!refs.is_empty()).then(|| batch.put(&refs, &payload)).transpose()
+}
+
+/// The slot of `page` in a node whose slots each span `span` pages.
+fn slot_of(page: u64, span: u64) -> usize {
+    usize::from((page / span).to_le_bytes()[0])
+}
+
+fn subtree(slot: Option<Place>) -> Option<Hash> {
+    slot.map(|place| place.object)
+}
+
+impl PageMap {
+    pub fn zeros(bytes: u64) -> PageMap {
+        PageMap { pages: bytes / PAGE_BYTES, root: None }
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.pages * PAGE_BYTES
+    }
+
+    /// The pages under each slot of the root.
+    fn span(&self) -> u64 {
+        let mut span = 1;
+        while span * (FANOUT as u64) < self.pages {
+            span *= FANOUT as u64;
+        }
+        span
+    }
+
+    /// Fills `buffer` with the pages from `first` on.
+    pub fn read(&self, store: &Store, first: u64, buffer: &mut [u8]) -> Result<()> {
+        let (mut leaf, mut groups) = (Vec::new(), Groups::new(store));
+        for (page, out) in (first..).zip(buffer.chunks_exact_mut(PAGE)) {
+            if page == first || slot_of(page, 1) == 0 {
+                let mut span = self.span();
+                leaf = load(store, self.root)?;
+                while span > 1 {
+                    leaf = load(store, subtree(leaf[slot_of(page, span)]))?;
+                    span /= FANOUT as u64;
+                }
+            }
+            out.copy_from_slice(groups.page(leaf[slot_of(page, 1)].filter(|_| page < self.pages))?);
+        }
+        Ok(())
+    }
+
+    /// Gives `each` what makes this map out of the one with the root `from`, in order, until it returns false.
+    /// Returns whether that was all.
+    pub fn changes(
+        &self,
+        store: &Store,
+        from: Option<Hash>,
+        each: &mut dyn FnMut(Change) -> Result<bool>,
+    ) -> Result<bool> {
+        self.compare(store, [from, self.root], 0, self.span(), each)
+    }
+
+    fn compare(
+        &self,
+        store: &Store,
+        [from, to]: [Option<Hash>; 2],
+        first: u64,
+        span: u64,
+        each: &mut dyn FnMut(Change) -> Result<bool>,
+    ) -> Result<bool> {
+        if from == to {
+            return Ok(true);
+        }
+        let pages = (0..).map(|slot| first + slot * span).take_while(|page| *page < self.pages);
+        for (page, (old, new)) in pages.zip(load(store, from)?.into_iter().zip(load(store, to)?)) {
+            let go_on = match span {
+                _ if old == new => true,
+                1 => each((page, new))?,
+                _ => self.compare(store, [old, new].map(subtree), page, span / FANOUT as u64, each)?,
+            };
+            if !go_on {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+}
+
+/// `changes` are sorted, and all below `node`.
+fn update(batch: &Batch, node: Option<Hash>, span: u64, changes: &[Change]) -> Result<Option<Hash>> {
+    let mut slots = load(batch, node)?;
+    for changes in changes.chunk_by(|a, b| a.0 / span == b.0 / span) {
+        let slot = &mut slots[slot_of(changes[0].0, span)];
+        *slot = match span {
+            1 => changes[0].1,
+            _ => update(batch, subtree(*slot), span / FANOUT as u64, changes)?
+                .map(|object| Place { object, index: 0 }),
+        };
+    }
+    put(batch, &slots)
+}
+
+/// Reads pages, and keeps the last group at hand.
+pub struct Groups<'a> {
+    store: &'a Store,
+    last: Option<(Hash, Arc<Object>)>,
+}
+
+impl<'a> Groups<'a> {
+    pub fn new(store: &'a Store) -> Groups<'a> {
+        Groups { store, last: None }
+    }
+
+    pub fn page(&mut self, place: Option<Place>) -> Result<&[u8]> {
+        let Some(Place { object, index }) = place else { return Ok(&ZEROS) };
+        let (_, group) = match self.last.take() {
+            Some(last) if last.0 == object => self.last.insert(last),
+            _ => self.last.insert((object, self.store.get(object)?)),
+        };
+        group.payload.chunks_exact(PAGE).nth(index.into()).ok_or_else(|| malformed(object))
+    }
+}
+
+/// Makes a new version of a map, in bounded memory. Each page may be set once.
+pub struct Writer<'a> {
+    batch: &'a Batch,
+    map: PageMap,
+    cleared: Vec<Change>,
+    /// The pages of each group, and their content.
+    groups: Vec<(Vec<u64>, Vec<u8>)>,
+}
+
+impl<'a> Writer<'a> {
+    pub fn new(batch: &'a Batch, map: PageMap) -> Writer<'a> {
+        Writer { batch, map, cleared: Vec::new(), groups: Vec::new() }
+    }
+
+    pub fn set(&mut self, page: u64, content: &[u8]) -> Result<()> {
+        if content == ZEROS {
+            return self.clear(page);
+        }
+        if self.groups.last().is_none_or(|(pages, _)| pages.len() == GROUP) {
+            if self.groups.len() * GROUP >= BUFFERED {
+                self.flush()?;
+            }
+            self.groups.push((Vec::with_capacity(GROUP), Vec::with_capacity(GROUP * PAGE)));
+        }
+        if let Some((pages, data)) = self.groups.last_mut() {
+            pages.push(page);
+            data.extend_from_slice(content);
+        }
+        Ok(())
+    }
+
+    pub fn clear(&mut self, page: u64) -> Result<()> {
+        self.cleared.push((page, None));
+        if self.cleared.len() >= 16 * BUFFERED { self.flush() } else { Ok(()) }
+    }
+
+    pub fn finish(mut self) -> Result<PageMap> {
+        self.flush()?;
+        Ok(self.map)
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        let (mut changes, groups) = (std::mem::take(&mut self.cleared), std::mem::take(&mut self.groups));
+        let put_all = |groups: &[(Vec<u64>, Vec<u8>)]| -> Result<Vec<Change>> {
+            let mut changes = Vec::new();
+            for (pages, data) in groups {
+                let object = self.batch.put(&[], data)?;
+                changes.extend((0..).zip(pages).map(|(index, page)| (*page, Some(Place { object, index }))));
+            }
+            Ok(changes)
+        };
+        let cores = rustix::thread::sched_getaffinity(None).map_or(1, |cores| cores.count() as usize);
+        let mut shares = groups.chunks(groups.len().div_ceil(cores.clamp(1, MAX_THREADS)).max(2));
+        std::thread::scope(|scope| -> Result<()> {
+            let own = shares.next().unwrap_or_default();
+            let spawn = |share| std::thread::Builder::new().spawn_scoped(scope, move || put_all(share));
+            let helpers = shares.map(spawn).collect::<Result<Vec<_>, _>>()?;
+            changes.extend(put_all(own)?);
+            for helper in helpers {
+                changes.extend(helper.join().map_err(|_| Error::internal("storing pages panicked"))??);
+            }
+            Ok(())
+        })?;
+        if !changes.is_empty() {
+            changes.sort_unstable_by_key(|(page, _)| *page);
+            self.map.root = update(self.batch, self.map.root, self.map.span(), &changes)?;
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use rand::rngs::StdRng;
+    use rand::{Rng, SeedableRng};
+
+    use super::*;
+
+    #[test]
+    fn versions_agree_with_a_model() {
+        let dir = tempfile::tempdir().unwrap();
+        let batch = Store::open(dir.path()).unwrap().begin().unwrap();
+        let mut random = StdRng::seed_from_u64(1);
+        let (mut map, mut model) = (PageMap { pages: 70_000, root: None }, BTreeMap::new());
+        for _ in 0..8 {
+            let pick = |_| {
+                (random.random_range(0..300) + 65_400 * random.random_range(0..2), random.random_range(0..3))
+            };
+            let written: BTreeMap<u64, u8> = (0..150).map(pick).collect();
+            let mut writer = Writer::new(&batch, map);
+            written.iter().for_each(|(page, byte)| writer.set(*page, &[*byte; PAGE]).unwrap());
+            let before = std::mem::replace(&mut map, writer.finish().unwrap());
+
+            let mut replayed = model.clone();
+            model.extend(&written);
+            let mut replay = |(page, place)| {
+                assert!(written.contains_key(&page));
+                replayed.insert(page, Groups::new(&batch).page(place)?[0]);
+                Ok(true)
+            };
+            assert!(map.changes(&batch, before.root, &mut replay).unwrap());
+            for first in [0, 65_400] {
+                let mut content = vec![9; 300 * PAGE];
+                map.read(&batch, first, &mut content).unwrap();
+                for (page, content) in (first..).zip(content.chunks(PAGE)) {
+                    let expected = model.get(&page).copied().unwrap_or(0);
+                    assert!(
+                        content == [expected; PAGE] && replayed.get(&page).copied().unwrap_or(0) == expected
+                    );
+                }
+            }
+        }
+        let mut writer = Writer::new(&batch, map);
+        model.keys().for_each(|page| writer.clear(*page).unwrap());
+        assert_eq!(writer.finish().unwrap().root, None);
+    }
+
+    #[test]
+    fn a_slot_without_its_reference_is_corrupt() {
+        let dir = tempfile::tempdir().unwrap();
+        let batch = Store::open(dir.path()).unwrap().begin().unwrap();
+        let map = PageMap { pages: 1, root: Some(batch.put(&[], &[0xff; FANOUT * 2]).unwrap()) };
+        assert_eq!(map.read(&batch, 0, &mut [0; PAGE]).unwrap_err().code, Code::Corrupt);
+    }
+}
