@@ -18,6 +18,8 @@ mod object;
 mod pack;
 mod retain;
 mod store;
+#[cfg(test)]
+mod tests;
 mod tree;
 
 pub use batch::Batch;

@@ -6,6 +6,7 @@ use marcot_api::Result;
 use marcot_protocol::edit::{Edit, Sink};
 
 use super::diff::Next;
+use super::links::PathBudget;
 use super::path;
 use crate::{Batch, ByteString, Editor, Entry, Kind, Meta, Special, Store, TreeId};
 
@@ -14,12 +15,13 @@ impl Store {
     /// among them, and every directory that leads to a change is named before it.
     pub fn send(&self, from: Option<TreeId>, to: TreeId, sink: &mut dyn Sink) -> Result<()> {
         let (from, to) = (from.map(|from| self.root(from)).transpose()?, self.root(to)?);
-        let mut linked = Vec::new();
+        let (mut linked, mut budget) = (Vec::new(), PathBudget::default());
         self.compare(from.clone(), Some(to.clone()), |path, old, new| {
             match new {
                 None => sink.edit(Edit::Remove { path: ByteString::from(path) })?,
                 Some(new) if new.link.is_some() => {
-                    linked.push((path.to_vec(), is_reusable(old, new), new.clone()))
+                    budget.spend(path)?;
+                    linked.push((path.to_vec(), is_reusable(old, new), new.clone()));
                 }
                 Some(new) => self.send_entry(path, new, is_reusable(old, new), sink)?,
             }
@@ -91,7 +93,14 @@ impl Batch {
             delta.set(path, new.unwrap_or(&whiteout).clone())?;
             for entry in old.into_iter().chain(new) {
                 inodes.extend(entry.link.map(|_| entry.clone()));
-                self.visit_linked(entry.below(), |_| true, |_, inode| inodes.extend([inode.clone()]))?;
+                self.visit_linked(
+                    entry.below(),
+                    |_| true,
+                    |_, inode| {
+                        inodes.insert(inode.clone());
+                        Ok(())
+                    },
+                )?;
             }
             Ok(Next::Skip)
         })?;
