@@ -224,6 +224,11 @@ impl Store {
         let mut connections = locked(&self.0.connections);
         connections.truncate(1);
         connections.iter().for_each(Catalog::trim);
+        #[cfg(target_env = "gnu")]
+        // SAFETY: it only returns to the kernel pages that are free, which glibc would otherwise keep.
+        unsafe {
+            libc::malloc_trim(0);
+        }
     }
 
     /// The disk space that packs and catalog take.
