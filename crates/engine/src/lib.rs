@@ -1,28 +1,81 @@
 //! Lifecycle, supervisor and history.
+//!
+//! The code runs in two kinds of process. [`Engine`] and `ops` run in the caller's: they do what needs only
+//! the store, and pass on the rest. `supervisor` runs in a process of its own for each live sandbox.
 
-#[allow(dead_code)]
+mod home;
 mod io;
+mod lifecycle;
+mod link;
+mod logbook;
+mod ops;
+mod sandbox;
+mod spec;
+mod supervisor;
+mod upkeep;
+mod wire;
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
+use std::sync::{Arc, OnceLock};
 
-pub use io::{Caller, Io};
-use marcot_api::{Code, Error, Request, Result};
+use marcot_api::{Error, Result};
+use marcot_backend::Host;
+use marcot_store::Store;
 
+use crate::home::Home;
+pub use crate::home::default_home;
+pub use crate::io::{Caller, EventQueue, Io};
+pub use crate::supervisor::run_internal;
+
+/// Performs operations on one home.
 #[derive(Clone)]
-pub struct Engine;
-
-pub fn default_home() -> Result<PathBuf> {
-    Ok(PathBuf::new())
+pub struct Engine {
+    home: Arc<Home>,
+    store: Arc<OnceLock<Store>>,
 }
 
-pub fn run_internal() {}
-
 impl Engine {
-    pub fn new(_: &Path) -> Result<Engine> {
-        Ok(Engine)
+    /// Touches nothing until an operation needs it.
+    pub fn new(home: &Path) -> Result<Engine> {
+        Ok(Engine { home: Arc::new(Home::new(home)?), store: Arc::default() })
     }
 
-    pub async fn perform(self, _: Request, _: Io) -> Result<serde_json::Value> {
-        Err(Error::new(Code::Unsupported, "this build has no engine"))
+    fn store(&self) -> Result<&Store> {
+        if let Some(store) = self.store.get() {
+            return Ok(store);
+        }
+        self.home.make()?;
+        let store = Store::open(&self.home.store())?;
+        Ok(self.store.get_or_init(|| store))
     }
+
+    fn host(&self) -> Result<Host> {
+        Ok(Host { store: self.store()?.clone(), cache: self.home.cache(), kernels: self.home.kernels() })
+    }
+
+    /// Runs work that may take long on a thread of its own.
+    async fn blocking<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Engine) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let engine = self.clone();
+        tokio::task::spawn_blocking(move || work(&engine)).await.map_err(Error::internal)?
+    }
+}
+
+/// Random hexadecimal digits.
+fn random_hex<const BYTES: usize>() -> String {
+    let mut bytes = [0; BYTES];
+    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty()).expect("the kernel has entropy");
+    hex::encode(bytes)
+}
+
+/// A reply as it travels.
+fn json(reply: Result<impl serde::Serialize>) -> Result<serde_json::Value> {
+    serde_json::to_value(reply?).map_err(Error::internal)
+}
+
+/// The start of a node's id, for messages.
+fn short(node: impl ToString) -> String {
+    node.to_string().chars().take(12).collect()
 }

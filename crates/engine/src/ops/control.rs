@@ -1,0 +1,194 @@
+//! Lifecycle operations. A live sandbox's supervisor does them; for one at rest, the holder of its lock does.
+
+use std::time::Duration;
+
+use marcot_api::{
+    Code, Error, Kill, LifecycleKind, List, Remove, Request, Restart, Result, SandboxInfo, Sandboxes, Start, State, Stop,
+    Suspend, Update, Wait, Waited,
+};
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+use serde_json::Value;
+use tokio::time::timeout;
+
+use crate::Engine;
+use crate::io::{Events, Io};
+use crate::lifecycle::{self, Trigger};
+use crate::link::{Approach, Session};
+use crate::logbook::Logbook;
+use crate::sandbox::{Layer, Lock, Sandbox};
+use crate::wire::{Order, typed};
+
+/// How long a supervisor may take over a kill, which it bounds by itself, before it counts as hung.
+const HUNG: Duration = Duration::from_secs(90);
+
+/// A request's reply, or the sandbox if it is at rest.
+enum Asked {
+    Answered(Value),
+    AtRest(Box<Sandbox>, Lock),
+}
+
+fn has_label(sandbox: &Sandbox, filter: &str) -> bool {
+    let (key, value) = filter.split_once('=').map_or((filter, None), |(key, value)| (key, Some(value)));
+    sandbox.record.options.labels.get(key).is_some_and(|found| value.is_none_or(|value| value == found))
+}
+
+impl Engine {
+    async fn ask(&self, name: &str, request: impl Into<Request>, events: &Events) -> Result<Asked> {
+        match self.approach(name).await? {
+            Approach::Held(sandbox, lock) => Ok(Asked::AtRest(sandbox.into(), lock)),
+            Approach::Live(_, connection) => {
+                let session = Session::start(name, connection, Order::Api(request.into()), Io::step(events).input).await?;
+                session.finish(events).await.map(Asked::Answered)
+            }
+        }
+    }
+
+    /// For requests that are not worth waking a sandbox.
+    pub(super) async fn ask_live(&self, name: &str, request: Request, events: &Events) -> Result<Value> {
+        match self.ask(name, request, events).await? {
+            Asked::Answered(reply) => Ok(reply),
+            Asked::AtRest(sandbox, _) => Err(lifecycle::refusal(name, sandbox.record.state)),
+        }
+    }
+
+    /// As [`Engine::ask`], for requests that end a sandbox: if its supervisor goes away meanwhile, it looks
+    /// again; and one that is hung is killed.
+    async fn insist(&self, name: &str, request: Request, events: &Events) -> Result<Asked> {
+        match timeout(HUNG, self.ask(name, request.clone(), events)).await {
+            Ok(Err(error)) if error.code == Code::Interrupted => {}
+            Ok(asked) => return asked,
+            Err(_) => {
+                // The lock proves that the pid was still the supervisor's when the descriptor was opened.
+                let open = |pid| pidfd_open(Pid::from_raw(i32::try_from(pid).ok()?)?, PidfdFlags::empty()).ok();
+                let pid = self.sandbox(name)?.record.pid;
+                if let Some(process) = pid.and_then(open).filter(|_| self.sandbox(name).is_ok_and(|it| it.record.pid == pid)) {
+                    let _ = pidfd_send_signal(process, Signal::KILL);
+                    tokio::time::sleep(Duration::from_secs(1)).await;
+                }
+            }
+        }
+        self.ask(name, request, events).await
+    }
+
+    pub(super) fn list(&self, request: &List) -> Result<Sandboxes> {
+        let shown = |sandbox: &&Sandbox| {
+            let state = sandbox.record.state;
+            let by_state = request.state.map_or(request.all || !matches!(state, State::Stopped | State::Crashed), |it| it == state);
+            by_state && request.labels.iter().all(|filter| has_label(sandbox, filter))
+        };
+        Ok(Sandboxes { sandboxes: self.sandboxes()?.iter().filter(shown).map(Sandbox::info).collect() })
+    }
+
+    pub(super) async fn start(&self, name: &str, events: &Events) -> Result<SandboxInfo> {
+        // A sandbox that is stopping is started once it has stopped.
+        let mut patience = crate::sandbox::Patience::new(name);
+        while self.sandbox(name)?.record.state == State::Stopping {
+            patience.wait().await?;
+        }
+        if let Asked::AtRest(sandbox, lock) = self.ask(name, Start { sandbox: name.into() }, events).await? {
+            self.wake(*sandbox, lock, events).await?;
+        }
+        Ok(self.sandbox(name)?.info())
+    }
+
+    pub(super) async fn stop(&self, request: Stop, events: &Events) -> Result<SandboxInfo> {
+        let name = &request.sandbox;
+        loop {
+            match self.ask(name, request.clone(), events).await? {
+                Asked::Answered(reply) => return typed(reply),
+                // Its processes are owed their signal, and its disk is in its machine state.
+                Asked::AtRest(sandbox, lock) if sandbox.record.state == State::Suspended => {
+                    self.wake(*sandbox, lock, events).await.map_err(|error| {
+                        error.hint(format!("`marcot kill {name}` drops its processes, and keeps the files of its head"))
+                    })?;
+                }
+                Asked::AtRest(sandbox, _) => return Ok(sandbox.info()),
+            }
+        }
+    }
+
+    pub(super) async fn kill(&self, name: &str, events: &Events) -> Result<SandboxInfo> {
+        match self.insist(name, Kill { sandbox: name.into() }.into(), events).await? {
+            Asked::Answered(reply) => typed(reply),
+            Asked::AtRest(mut sandbox, _lock) => {
+                let state = sandbox.allow(Trigger::Stop)?;
+                if sandbox.record.layer == Layer::Machine {
+                    sandbox.record.layer = Layer::None;
+                    sandbox.record.enter(state, Some("killed".into()));
+                    self.store()?.write(|catalog| sandbox.save(catalog))?;
+                    Logbook::new(&sandbox).event(LifecycleKind::Stopped, "killed");
+                }
+                Ok(sandbox.info())
+            }
+        }
+    }
+
+    pub(super) async fn restart(&self, request: Restart, events: &Events) -> Result<SandboxInfo> {
+        let Restart { sandbox: name, grace } = request;
+        if self.sandbox(&name)?.record.disposable {
+            return Err(Error::invalid(format!("{name} is removed when it stops, so it cannot be restarted")));
+        }
+        self.stop(Stop { sandbox: name.clone(), grace, signal: None }, events).await?;
+        self.start(&name, events).await
+    }
+
+    pub(super) async fn suspend(&self, name: &str, events: &Events) -> Result<SandboxInfo> {
+        match self.ask(name, Suspend { sandbox: name.into() }, events).await? {
+            Asked::Answered(reply) => typed(reply),
+            Asked::AtRest(sandbox, _) => sandbox.allow(Trigger::Suspend).map(|_| sandbox.info()),
+        }
+    }
+
+    pub(super) async fn update(&self, request: Update, events: &Events) -> Result<SandboxInfo> {
+        let (mut sandbox, _lock) = match self.ask(&request.sandbox, request.clone(), events).await? {
+            Asked::Answered(reply) => return typed(reply),
+            Asked::AtRest(sandbox, lock) => (sandbox, lock),
+        };
+        sandbox.update(request)?;
+        self.store()?.write(|catalog| sandbox.save(catalog))?;
+        Logbook::new(&sandbox).event(LifecycleKind::Updated, "");
+        Ok(sandbox.info())
+    }
+
+    pub(super) async fn wait(&self, request: Wait, events: &Events) -> Result<Waited> {
+        let name = &request.sandbox;
+        let waited = async {
+            loop {
+                match self.ask(name, request.clone(), events).await {
+                    Ok(Asked::Answered(reply)) => return typed(reply),
+                    Ok(Asked::AtRest(it, _)) => return Ok(Waited { state: it.record.state, exit_code: it.record.exit_code }),
+                    Err(error) if error.code == Code::Interrupted => tokio::time::sleep(Duration::from_millis(20)).await,
+                    Err(error) => return Err(error),
+                }
+            }
+        };
+        let limit = request.timeout.map(|span| span.0).filter(|limit| !limit.is_zero());
+        let late = || Error::new(Code::Timeout, format!("{name} is still running"));
+        timeout(limit.unwrap_or(Duration::MAX), waited).await.map_err(|_| late())?
+    }
+
+    pub(super) async fn remove(&self, request: Remove, events: &Events) -> Result<()> {
+        let Remove { sandbox: name, force, purge } = &request;
+        let found = self.sandbox(name)?;
+        if lifecycle::is_live(found.record.state) && !force {
+            return Err(Error::new(Code::InvalidState, format!("sandbox {name} is {}", found.record.state))
+                .hint(format!("`marcot stop {name}` first, or use `marcot rm -f {name}`")));
+        }
+        // Somebody else may stop or remove it meanwhile.
+        while self.stored(&found.id)?.is_some() {
+            match self.insist(name, request.clone().into(), events).await {
+                Ok(Asked::AtRest(sandbox, lock)) => {
+                    Logbook::new(&sandbox).event(LifecycleKind::Removed, "");
+                    let purge = *purge;
+                    self.blocking(move |engine| engine.erase(&sandbox, &lock, purge)).await?;
+                }
+                Err(error) if error.code != Code::NotFound => return Err(error),
+                _ => {}
+            }
+        }
+        if *purge {
+            self.blocking(|engine| engine.collect(false)).await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,52 @@
+//! Images and kernels.
+
+use marcot_api::{Commit, Done, Error, ImageInfo, Request, Result};
+use marcot_image::{Image, Images};
+use marcot_kernel::Kernels;
+use serde_json::Value;
+
+use crate::io::Events;
+use crate::{Engine, json};
+
+impl Engine {
+    pub(super) fn images(&self, events: &Events) -> Result<Images> {
+        Ok(Images::new(self.store()?.clone(), &self.home.root, events.reporter()))
+    }
+
+    pub(super) fn kernels(&self, events: &Events) -> Kernels {
+        Kernels::new(&self.home.kernels(), events.reporter())
+    }
+
+    pub(super) fn perform_on_images(&self, request: Request, events: &Events) -> Result<Value> {
+        use Request as R;
+        let (images, kernels) = (self.images(events)?, self.kernels(events));
+        let listed = |kernels| marcot_api::Kernels { kernels };
+        match request {
+            R::ImagePull(it) => json(images.pull(&it)),
+            R::ImageLoad(it) => json(images.load(&it)),
+            R::ImageList(_) => json(images.list()),
+            R::ImageInspect(it) => json(images.inspect(&it)),
+            R::ImageTag(it) => json(images.tag(&it)),
+            R::ImageRemove(it) => json(images.remove(&it)),
+            R::ImagePrune(it) => json(images.prune(&it)),
+            R::ImageSave(it) => json(images.save(&it)),
+            R::ImagePush(it) => json(images.push(&it)),
+            R::Commit(it) => json(self.commit(&images, &it)),
+            R::Login(it) => json(images.login(&it)),
+            R::Logout(it) => json(images.logout(&it).map(|_| Done {})),
+            R::KernelInstall(it) => json(kernels.install(&it.source)),
+            R::KernelList(_) => json(kernels.list().map(listed)),
+            R::KernelVerify(_) => json(kernels.verify().map(listed)),
+            other => Err(Error::internal(format_args!("nothing performs {other:?}"))),
+        }
+    }
+
+    fn commit(&self, images: &Images, request: &Commit) -> Result<ImageInfo> {
+        let batch = self.store()?.begin()?;
+        let node = self.node(&request.reference)?;
+        let base = Image::load(&batch, node.image)?;
+        let maker = self.stored(&node.sandbox)?.filter(|sandbox| sandbox.record.config == base.config);
+        let config = maker.map_or_else(|| base.config.clone(), |sandbox| sandbox.image_config());
+        images.commit(&batch, &base, node.tree, &config, request)
+    }
+}

@@ -1,0 +1,104 @@
+//! Operations, in the caller's process.
+
+mod control;
+pub(crate) mod create;
+mod delivery;
+pub(crate) mod describe;
+mod doctor;
+mod exec;
+mod images;
+mod logs;
+mod read;
+mod refs;
+mod trials;
+
+use marcot_api::{Done, Request, Result};
+use serde_json::Value;
+
+use crate::wire::Order;
+use crate::{Engine, Io, json};
+
+impl Engine {
+    /// Performs any operation. The reply is of the type that [`marcot_api::Operation`] names for it.
+    pub async fn perform(self, request: Request, io: Io) -> Result<Value> {
+        use Request as R;
+        let (done, events) = (|()| Done {}, &io.events.clone());
+        match request {
+            R::Run(it) => json(self.run(it, io).await),
+            R::Exec(it) => json(self.exec(it, io).await),
+            R::Attach(it) => json(self.attach(it, io).await),
+            R::Create(it) => json(self.create(it, events).await),
+            R::Fork(it) => json(self.fork(it, events).await),
+            R::Tournament(it) => json(self.tournament(it, events).await),
+            R::Bisect(it) => json(self.bisect(it, events).await),
+
+            R::Start(it) => json(self.start(&it.sandbox, events).await),
+            R::Stop(it) => json(self.stop(it, events).await),
+            R::Kill(it) => json(self.kill(&it.sandbox, events).await),
+            R::Restart(it) => json(self.restart(it, events).await),
+            R::Suspend(it) => json(self.suspend(&it.sandbox, events).await),
+            R::Update(it) => json(self.update(it, events).await),
+            R::Wait(it) => json(self.wait(it, events).await),
+            R::Remove(it) => json(self.remove(it, events).await.map(done)),
+            R::Logs(it) => json(self.logs(it, events).await.map(done)),
+            R::Events(it) => json(self.events(it, events).await.map(done)),
+            R::Doctor(_) => json(self.doctor(events).await),
+            R::Snapshot(it) => json(self.snapshot(it, io).await),
+
+            R::Pause(ref it) => self.ask_live(&it.sandbox.clone(), request, events).await,
+            R::Stats(ref it) => self.ask_live(&it.sandbox.clone(), request, events).await,
+            R::Resume(marcot_api::Resume { ref sandbox })
+            | R::Jobs(marcot_api::Jobs { ref sandbox })
+            | R::SendSignal(marcot_api::SendSignal { ref sandbox, .. })
+            | R::Acknowledge(marcot_api::Acknowledge { ref sandbox, .. }) => {
+                self.order(&sandbox.clone(), Order::Api(request), io).await
+            }
+            R::ReadFile(marcot_api::ReadFile { ref at, .. })
+            | R::WriteFile(marcot_api::WriteFile { ref at, .. })
+            | R::StatFile(marcot_api::StatFile { ref at, .. })
+            | R::ListFiles(marcot_api::ListFiles { ref at, .. })
+            | R::MakeDir(marcot_api::MakeDir { ref at, .. })
+            | R::MoveFile(marcot_api::MoveFile { ref at, .. })
+            | R::RemoveFile(marcot_api::RemoveFile { ref at, .. })
+            | R::Glob(marcot_api::Glob { ref at, .. })
+            | R::Grep(marcot_api::Grep { ref at, .. })
+            | R::Download(marcot_api::Download { ref at, .. })
+            | R::Upload(marcot_api::Upload { ref at, .. }) => self.visit(&at.sandbox.clone(), Order::Api(request), io).await,
+            R::Watch(ref it) => self.order(&it.at.sandbox.clone(), Order::Api(request), io).await,
+            R::Undo(marcot_api::Undo { ref sandbox, .. })
+            | R::Redo(marcot_api::Redo { ref sandbox, .. })
+            | R::Checkout(marcot_api::Checkout { ref sandbox, .. })
+            | R::Restore(marcot_api::Restore { ref sandbox, .. })
+            | R::Revert(marcot_api::Revert { ref sandbox, .. })
+            | R::Merge(marcot_api::Merge { ref sandbox, .. }) => self.visit(&sandbox.clone(), Order::Api(request), io).await,
+
+            _ => self.blocking(move |engine| engine.perform_in_store(request, &io)).await,
+        }
+    }
+
+    /// The operations that need no guest.
+    fn perform_in_store(&self, request: Request, io: &Io) -> Result<Value> {
+        use Request as R;
+        let (done, events) = (|()| Done {}, &io.events);
+        match request {
+            R::List(it) => json(self.list(&it)),
+            R::Inspect(it) => json(self.sandbox(&it.sandbox).map(|sandbox| sandbox.info())),
+            R::Log(it) => json(self.log(&it)),
+            R::Show(it) => json(self.show(&it)),
+            R::Cat(it) => json(self.cat(&it, events).map(done)),
+            R::Tree(it) => json(self.tree(&it)),
+            R::Diff(it) => json(self.diff(&it)),
+            R::Export(it) => json(self.export(&it, events).map(done)),
+            R::Tag(it) => json(self.tag(it)),
+            R::ListTags(_) => json(self.tags()),
+            R::DeleteTag(it) => json(self.store()?.write(|catalog| catalog.delete_tag(&it.name)).map(done)),
+            R::DeleteNode(it) => json(self.delete_node(&it.reference).map(done)),
+            R::BundleCreate(it) => json(self.bundle_create(&it)),
+            R::BundleLoad(it) => json(self.bundle_load(&it, events)),
+            R::Gc(it) => json(self.collect(it.caches)),
+            R::Fsck(_) => json(self.store()?.fsck()),
+            R::Df(_) => json(self.space()),
+            other => self.perform_on_images(other, events),
+        }
+    }
+}

@@ -1,0 +1,367 @@
+//! Starts commands, carries their input and output, and records their ends.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use marcot_api::{
+    Attach, Code, Error, Event, Exec, ExecResult, History, Input, LifecycleKind, NodeKind, Result, Signal, Span,
+    Started, State, Stdio, Timestamp, shell_words,
+};
+use marcot_backend::agent::{lost, refused};
+use marcot_protocol::job::{Exit, JobInput, JobOutput, JobSummary, Window};
+use marcot_protocol::mux::{Item, Receiver, Stream};
+use marcot_protocol::{Cause, Outcome, Request};
+
+use super::Supervisor;
+use super::ending::Ending;
+use super::job::{Job, MAX_RUNNING, Reader, cut_off};
+use super::ledger::Entry;
+use super::timeline::{Depth, Note, Timeline};
+use crate::io::{Io, caller_left};
+use crate::random_hex;
+
+/// The most of a command that nodes and listings keep.
+const MAX_COMMAND: usize = 8 << 10;
+const MAX_ID: usize = 128;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Role {
+    Plain,
+    /// The command of `run`. With `remove`, the sandbox goes when it ends.
+    Main { remove: bool },
+}
+
+/// What the task that sees a job to its end has to know.
+struct Charge {
+    role: Role,
+    timeout: Option<Duration>,
+    generation: u64,
+    /// It has a node from when it started, so its end needs one only if files have changed.
+    first_node: Option<String>,
+}
+
+fn abridged<'a>(argv: impl Iterator<Item = &'a [u8]>) -> Vec<String> {
+    let (mut words, mut room) = (Vec::new(), MAX_COMMAND);
+    for word in argv {
+        words.push(String::from_utf8_lossy(&word[..word.len().min(room)]).into_owned());
+        let Some(left) = room.checked_sub(word.len() + 1) else {
+            words.push("…".into());
+            break;
+        };
+        room = left;
+    }
+    words
+}
+
+impl Supervisor {
+    pub(super) async fn exec(self: &Arc<Self>, request: Exec, role: Role, io: Io) -> Result<ExecResult> {
+        let (reader, is_new) = self.start_job(&request, role, &io).await.map_err(|error| error.started(Started::No))?;
+        let job = reader.job.clone();
+        if request.detach {
+            return match job.ended_at().filter(|_| !is_new) {
+                Some(_) => job.outcome().await,
+                None => Ok(ExecResult { sandbox: request.sandbox, job: job.id.clone(), ..ExecResult::default() }),
+            };
+        }
+        // A repeated request sends its stdin again from the start, which the command must not read twice.
+        let followed = self.follow(reader, io, is_new).await;
+        if is_new {
+            job.foreground.store(false, Ordering::Relaxed);
+        }
+        followed?;
+        if !job.durable {
+            self.jobs.forget(&job);
+        }
+        job.outcome().await
+    }
+
+    pub(super) async fn attach(&self, request: Attach, io: Io) -> Result<ExecResult> {
+        let job = self.jobs.require(&request.job)?;
+        let written = job.progress.borrow().output.end();
+        if request.offset > written {
+            return Err(Error::invalid(format!("job {} has written only {written} bytes", job.id)));
+        }
+        self.follow(Reader::new(job.clone(), request.offset), io, true).await?;
+        job.outcome().await
+    }
+
+    pub(super) async fn signal(&self, id: &str, signal: Signal) -> Result<()> {
+        let job = self.jobs.require(id)?;
+        self.usable()?;
+        let request = Request::Signal { job: job.id.clone(), signal: signal.number().into(), all: signal == Signal::KILL };
+        self.ask(&request).await.map_err(|error| match error.code {
+            Code::NotFound => Error::new(Code::InvalidState, format!("job {id} has already ended")),
+            _ => error,
+        })
+    }
+
+    /// Starts the job, or finds the one that has its id; and says which.
+    async fn start_job(self: &Arc<Self>, request: &Exec, role: Role, io: &Io) -> Result<(Reader, bool)> {
+        let Exec { command, detach, .. } = request;
+        let id = request.id.clone().unwrap_or_else(random_hex::<6>);
+        if id.is_empty() || id.len() > MAX_ID || id.chars().any(|c| c.is_control() || c.is_whitespace()) {
+            return Err(Error::invalid(format!("{id:?} cannot be a job's id: use up to {MAX_ID} bytes, without spaces")));
+        }
+        let digest = request.id.as_ref().map(|_| {
+            let identity = (&command.argv, command.shell, &command.env, &command.user, &command.workdir);
+            blake3::hash(&serde_json::to_vec(&identity).unwrap_or_default()).to_hex()[..32].to_owned()
+        });
+        self.usable()?;
+        let mut timeline = self.timeline.lock().await;
+        if let Some(job) = self.jobs.get(&id) {
+            if job.digest != digest {
+                return Err(Error::new(Code::Conflict, format!("job {id} is another command: {}", shell_words(&job.command)))
+                    .hint("choose a new id"));
+            }
+            return Ok((Reader::new(job, 0), false));
+        }
+        self.usable()?;
+        if self.jobs.running().len() >= MAX_RUNNING {
+            return Err(Error::new(Code::LimitExceeded, format!("{MAX_RUNNING} jobs are running in this sandbox")));
+        }
+        let spawn = self.sandbox().spawn(&id, command)?;
+        let history = self.sandbox().record.history;
+        // After a failed capture this one would only fail again, and as slowly.
+        if self.sandbox().record.is_automatic() && !timeline.stale {
+            self.record_or_warn(&mut timeline, Note::changes()).await;
+        }
+
+        let words = match command.argv.is_empty() {
+            true => vec!["shell".into()],
+            false => abridged(command.argv.iter().map(|word| &word.0[..])),
+        };
+        let job = Arc::new(Job {
+            durable: digest.is_some() || *detach,
+            digest,
+            terminal: command.terminal.is_some(),
+            takes_stdin: command.stdin,
+            foreground: (!detach).into(),
+            ..Job::new(id.clone(), words)
+        });
+        let guest = self.machine()?;
+        if job.durable {
+            self.jobs.note(&job.entry()).map_err(|error| error.context("cannot note the job's id"))?;
+        }
+        timeline.untouched = false;
+        let output = self.connect_job(&job, guest.agent().open(&Request::Spawn(spawn)).await).await.inspect_err(|error| {
+            if job.durable && error.started == Some(Started::No) {
+                let _ = self.jobs.note(&Entry { void: true, ..job.entry() });
+            }
+        })?;
+        let reader = Reader::new(job.clone(), 0);
+        self.log.event(LifecycleKind::JobStarted, format!("{id}: {}", shell_words(&job.command)));
+        if let Role::Main { .. } = role {
+            let mut sandbox = self.sandbox();
+            (sandbox.record.main, sandbox.record.exit_code) = (Some(id.clone()), None);
+        }
+
+        // Under machine history a job in the background is a change in itself, which can be gone back to.
+        let mut first_node = None;
+        if *detach && history == History::Machine {
+            let note = Note { command: Some(job.command.clone()), job: Some(id), ..Note::of(NodeKind::Command) };
+            match self.record(&mut timeline, note).await {
+                Ok(node) => first_node = node.map(|node| node.id.to_string()),
+                Err(error) => io.events.notice(format!("the job has started, but no node holds it yet: {error}")),
+            }
+        }
+        let timeout = command.timeout.map(|span| span.0).filter(|timeout| !timeout.is_zero());
+        tokio::spawn(self.clone().see_to(job, output, Charge { role, timeout, generation: timeline.generation, first_node }));
+        Ok((reader, true))
+    }
+
+    /// Waits for the agent's word that the job runs, and enters it in the table.
+    async fn connect_job(&self, job: &Arc<Job>, stream: std::io::Result<Stream>) -> Result<Receiver> {
+        let Stream { tx, mut rx } = stream.map_err(|error| lost(error).started(Started::No))?;
+        let answer = rx.message::<Outcome<u32>>().await.map_err(|error| lost(error).started(Started::Unknown))?;
+        answer.map_err(|failure| refused(failure).started(Started::No))?;
+        *job.stdin.lock().await = Some(tx);
+        self.jobs.insert(job.clone());
+        Ok(rx)
+    }
+
+    /// Takes charge of the jobs that a restored guest holds.
+    pub(super) async fn revive_jobs(self: &Arc<Self>, timeline: &Timeline) -> Result<()> {
+        for summary in self.ask::<Vec<JobSummary>>(&Request::Jobs).await?.into_iter().take(MAX_RUNNING) {
+            if summary.id.len() > MAX_ID {
+                return Err(refused(marcot_protocol::Failure::new(Cause::Invalid, "the guest made up a job")));
+            }
+            let known = self.jobs.get(&summary.id);
+            let job = Arc::new(Job {
+                digest: known.as_ref().and_then(|job| job.digest.clone()),
+                started: known.map_or_else(Timestamp::now, |job| job.started),
+                terminal: summary.terminal,
+                takes_stdin: summary.stdin,
+                ..Job::new(summary.id, abridged(summary.argv.iter().map(|word| &word[..])))
+            });
+            let output = self.connect_job(&job, self.machine()?.agent().open(&Request::Attach(job.id.clone())).await).await?;
+            let is_main = self.sandbox().record.main.as_ref() == Some(&job.id);
+            if is_main {
+                self.sandbox().record.exit_code = None;
+            }
+            let role = if is_main { Role::Main { remove: self.sandbox().record.disposable } } else { Role::Plain };
+            let charge = Charge { role, timeout: None, generation: timeline.generation, first_node: Some(String::new()) };
+            tokio::spawn(self.clone().see_to(job, output, charge));
+        }
+        Ok(())
+    }
+
+    /// Sends a job's output to a client, and its input to the job, until the job has ended.
+    async fn follow(&self, mut reader: Reader, io: Io, takes_data: bool) -> Result<()> {
+        let (job, Io { mut input, events }) = (reader.job.clone(), io);
+        let started = Event::Started { sandbox: self.sandbox().name.clone(), job: job.id.clone(), terminal: job.terminal };
+        events.send(started).await?;
+        let send = async {
+            while let Some(event) = reader.next().await {
+                events.send(event).await?;
+            }
+            Ok(())
+        };
+        let receive = async {
+            while let Some(item) = input.recv().await {
+                if takes_data || !matches!(item, Input::Data { .. } | Input::End) {
+                    // The job may have ended, or closed its stdin, at any moment.
+                    let _ = self.feed(&job, item).await;
+                }
+            }
+            std::future::pending().await
+        };
+        tokio::select! {
+            sent = send => sent,
+            never = receive => never,
+            () = events.abandoned() => Err(caller_left()),
+        }
+    }
+
+    async fn feed(&self, job: &Job, input: Input) -> Result<()> {
+        match input {
+            Input::Signal { signal } => self.signal(&job.id, signal).await,
+            Input::Resize(size) => {
+                let size = Window { rows: size.rows, columns: size.columns };
+                self.ask(&Request::Resize { job: job.id.clone(), size }).await
+            }
+            input => match (job.stdin.lock().await.as_mut().filter(|_| job.takes_stdin), input) {
+                (Some(stdin), Input::Data { data }) => Ok(stdin.data(data).await?),
+                (Some(stdin), Input::End) => Ok(stdin.send(&JobInput::End).await?),
+                _ => Ok(()),
+            },
+        }
+    }
+
+    /// Takes a job's output from the guest, up to its exit.
+    async fn drain(&self, job: &Job, mut output: Receiver) -> Result<Exit> {
+        let mut unlogged = 0;
+        let exit = loop {
+            let (stream, data) = match output.next().await.map_err(|error| cut_off(&job.id, error))? {
+                Some(Item::Data(data)) => (Stdio::Stdout, data),
+                Some(Item::Aside(data)) => (Stdio::Stderr, data),
+                Some(Item::Message(JobOutput::From(offset))) => {
+                    job.progress.send_modify(|progress| progress.output.start_at(offset));
+                    continue;
+                }
+                Some(Item::Message(JobOutput::Exited(exit))) => break exit,
+                None => return Err(cut_off(&job.id, "the guest gave no exit status")),
+            };
+            self.presence.touch();
+            if !self.log.output(Some((&job.id, stream)), &data) {
+                unlogged += data.len();
+            }
+            job.progress.send_modify(|progress| progress.output.push(stream, data));
+            job.until(|progress| !progress.output.is_full()).await;
+        };
+        if let Some((stream, last)) = job.progress.borrow().output.last(2048).filter(|_| unlogged > 0) {
+            let note = format!("\n[{unlogged} bytes came too fast for the log; the output ended with:]\n");
+            self.log.output(Some((&job.id, stream)), &[note.as_bytes(), &last].concat());
+        }
+        Ok(exit)
+    }
+
+    async fn see_to(self: Arc<Self>, job: Arc<Job>, output: Receiver, charge: Charge) {
+        let (start, mut expired) = (Instant::now(), false);
+        let limit = async {
+            if let Some(timeout) = charge.timeout {
+                tokio::time::sleep(timeout).await;
+                expired = true;
+                let kill = Request::Signal { job: job.id.clone(), signal: libc::SIGKILL, all: true };
+                let _ = self.ask::<()>(&kill).await;
+            }
+            std::future::pending().await
+        };
+        let exit = tokio::select! {
+            exit = self.drain(&job, output) => exit,
+            never = limit => never,
+        };
+        job.progress.send_modify(|progress| progress.silent = true);
+        let outcome = match exit {
+            Ok(exit) => Ok(self.conclude(&job, self.result(&job, exit, expired, start.elapsed()), &charge).await),
+            Err(error) => Err(error),
+        };
+
+        let exit_code = outcome.as_ref().ok().and_then(|result| result.exit_code);
+        let how = exit_code.map_or_else(|| "cut off".into(), |code| format!("exit code {code}"));
+        self.log.event(LifecycleKind::JobEnded, format!("{}: {how}", job.id));
+        if charge.role != Role::Plain && exit_code.is_some() {
+            // It is stored with the next change of state, and asked of this process until then.
+            self.sandbox().record.exit_code = exit_code;
+        }
+        job.progress.send_modify(|progress| progress.ended = Some((Timestamp::now(), outcome)));
+        self.presence.touch();
+        if job.durable && self.jobs.is_current(&job) && !*self.ended.borrow() {
+            let _ = self.jobs.note(&job.entry());
+        }
+        self.jobs.prune();
+        if charge.role == (Role::Main { remove: true }) && exit_code.is_some() {
+            self.end_soon(Ending::Discard);
+        }
+    }
+
+    fn result(&self, job: &Job, exit: Exit, expired: bool, duration: Duration) -> ExecResult {
+        let (code, signal) = match exit {
+            Exit::Code(code) => (code, None),
+            Exit::Signal(signal) => (signal.saturating_add(128), Some(signal)),
+            Exit::OutOfMemory => (128 + Signal::KILL.number(), Some(Signal::KILL.number())),
+        };
+        let timed_out = expired && exit == Exit::Signal(Signal::KILL.number());
+        ExecResult {
+            sandbox: self.sandbox().name.clone(),
+            job: job.id.clone(),
+            exit_code: Some(if timed_out { 124 } else { code }),
+            signal,
+            timed_out,
+            out_of_memory: exit == Exit::OutOfMemory,
+            duration: Span(duration),
+            ..ExecResult::default()
+        }
+    }
+
+    /// Adds the job's node to its result.
+    async fn conclude(&self, job: &Job, mut result: ExecResult, charge: &Charge) -> ExecResult {
+        if !self.sandbox().record.is_automatic() {
+            return result;
+        }
+        let mut timeline = self.timeline.lock().await;
+        let has_node = charge.first_node.is_some();
+        result.node = charge.first_node.clone().filter(|node| !node.is_empty());
+        // A move of the head has ended it; or it ends in the shadow of a command, whose node will show that.
+        if timeline.generation != charge.generation || (has_node && self.jobs.running().iter().any(|job| job.is_foreground())) {
+            return result;
+        }
+        // Nobody can go back to the processes of a sandbox that is about to be removed.
+        let is_last = self.sandbox().record.disposable && (charge.role != Role::Plain || self.state() == State::Stopping);
+        let note = Note {
+            always: !has_node,
+            depth: if is_last { Depth::Files } else { Depth::Usual },
+            command: Some(job.command.clone()),
+            job: Some(job.id.clone()),
+            exit_code: result.exit_code,
+            timed_out: result.timed_out,
+            duration: Some(result.duration.0),
+            ..Note::of(NodeKind::Command)
+        };
+        match self.record(&mut timeline, note).await {
+            Ok(node) => result.node = node.map(|node| node.id.to_string()).or(result.node),
+            Err(error) => (result.node, result.capture_error) = (None, Some(error)),
+        }
+        result
+    }
+}

@@ -1,0 +1,176 @@
+//! Starts the guest, and puts another in its place.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use marcot_api::{Code, Error, History, LifecycleKind, Result, State};
+use marcot_backend::{Launch, Machine, Remains, Start, agent};
+use marcot_protocol::Request;
+use marcot_store::TreeId;
+use serde::de::DeserializeOwned;
+use tokio::task::JoinSet;
+
+use super::ending::Ending;
+use super::timeline::{Note, Timeline};
+use super::{Supervisor, locked};
+use crate::io::Events;
+use crate::lifecycle::{self, Trigger};
+use crate::sandbox::Layer;
+use crate::short;
+
+/// A machine, with the tasks that end when it is dropped.
+pub(super) struct Guest {
+    pub machine: Arc<dyn Machine>,
+    _tasks: JoinSet<()>,
+}
+
+/// What a guest starts from.
+#[derive(Clone, Copy)]
+pub(super) struct Origin {
+    pub start: Start,
+    /// What its files are, or if not `known`, were when they were last captured.
+    pub tree: TreeId,
+    pub known: bool,
+}
+
+impl Origin {
+    pub fn new(start: Start, tree: TreeId) -> Origin {
+        Origin { start, tree, known: true }
+    }
+}
+
+impl Supervisor {
+    pub(super) fn machine(&self) -> Result<Arc<dyn Machine>> {
+        let machine = locked(&self.guest).as_ref().map(|guest| guest.machine.clone());
+        machine.ok_or_else(|| {
+            let sandbox = self.sandbox();
+            match sandbox.record.state {
+                State::Running => Error::new(Code::Busy, format!("sandbox {} is being restored", sandbox.name))
+                    .hint("try again in a moment"),
+                state => lifecycle::refusal(&sandbox.name, state),
+            }
+        })
+    }
+
+    pub(super) async fn ask<T: DeserializeOwned>(&self, request: &Request) -> Result<T> {
+        agent::call(self.machine()?.agent(), request).await
+    }
+
+    /// Takes the guest out of service, so that its end is no crash.
+    pub(super) fn retire(&self) -> Option<Arc<dyn Machine>> {
+        locked(&self.guest).take().map(|guest| guest.machine)
+    }
+
+    /// Starts the first guest. If that fails, or `ready` has, the sandbox is left as it was found.
+    pub(super) async fn boot(self: &Arc<Self>, ready: Result<()>, events: &Events) -> Result<()> {
+        let booted = async { ready.and(Ok(self.start_up(events)))?.await }.await;
+        if let Err(error) = &booted {
+            let _ = self.end(Ending::Failed(error.message.clone())).await;
+        }
+        booted
+    }
+
+    async fn start_up(self: &Arc<Self>, events: &Events) -> Result<()> {
+        let mut timeline = self.timeline.lock().await;
+        let sandbox = self.sandbox().clone();
+        let (head, record) = (timeline.head.clone(), &sandbox.record);
+        let (fresh, kept) = (Origin::new(Start::Fresh, head.tree), Origin { start: Start::Layer, tree: head.tree, known: false });
+        let saved = head.machine.map(|machine| Origin::new(Start::Machine(machine), head.tree));
+        let (origin, lost) = match record.layer {
+            Layer::None => (fresh, None),
+            Layer::Machine => (saved.ok_or_else(|| super::moves::no_machine(&head))?, None),
+            Layer::Kept => (kept, None),
+            Layer::Captured(tree) => (Origin::new(Start::Layer, tree), None),
+            Layer::InUse => match (marcot_backend::remains(record.backend, &sandbox.dir.guest()), saved) {
+                (Remains::Whole, _) => (kept, Some("its processes are lost, and no file is")),
+                (_, Some(saved)) if record.history == History::Machine => {
+                    (saved, Some("what its files and processes did after that node is lost"))
+                }
+                (Remains::Behind, _) if !record.is_automatic() => {
+                    (kept, Some("its processes are lost, and so are writes that had not reached its disk"))
+                }
+                _ => (fresh, Some("its processes are lost, and so are ignored files and changes after that node")),
+            },
+        };
+        let mut launched = self.launch(&mut timeline, origin, events).await;
+        if let (Err(error), Layer::InUse, Start::Machine(_)) = (&launched, record.layer, origin.start)
+            && error.code == Code::Unsupported
+        {
+            events.notice(format!("{error}; only the files come back"));
+            launched = self.launch(&mut timeline, fresh, events).await;
+        }
+        launched?;
+
+        let state = if self.visiting { State::Stopped } else { self.sandbox().allow(Trigger::Booted)? };
+        self.amend(|record| {
+            record.layer = Layer::InUse;
+            if !self.visiting {
+                record.enter(state, None);
+                record.pid = Some(std::process::id());
+                record.main = record.main.take().filter(|_| origin.start != Start::Layer);
+                record.exit_code = record.exit_code.filter(|_| record.main.is_some());
+            }
+        })?;
+        let loss = lost.map(|lost| format!("{} had crashed, and goes on from node {}: {lost}", sandbox.name, short(head.id)));
+        loss.iter().for_each(|loss| events.notice(loss));
+        if !origin.known && record.is_automatic() {
+            self.record_or_warn(&mut timeline, Note::changes()).await;
+        }
+        if !self.visiting {
+            self.log.event(LifecycleKind::Started, loss.unwrap_or_default());
+            tokio::spawn(self.clone().keep_time());
+            tokio::spawn(self.clone().keep_house());
+        }
+        Ok(())
+    }
+
+    /// Starts a guest, which takes the place of the one that is running, if any is.
+    pub(super) async fn launch(self: &Arc<Self>, timeline: &mut Timeline, origin: Origin, events: &Events) -> Result<()> {
+        let (sandbox, log) = (self.sandbox().clone(), self.log.clone());
+        let launch = Launch {
+            dir: sandbox.dir.guest(),
+            owner: sandbox.id.clone(),
+            image: sandbox.record.image_tree,
+            tree: origin.tree,
+            start: origin.start,
+            limits: sandbox.limits(),
+            track: sandbox.track(origin.known),
+            setup: sandbox.setup()?,
+            console: Arc::new(move |text| drop(log.output(None, text))),
+            report: events.reporter(),
+        };
+        let machine = marcot_backend::launch(sandbox.record.backend, &self.host, launch).await?;
+        timeline.restart(origin);
+        if let Some(old) = self.retire() {
+            old.agent().close("the sandbox went to another node");
+        }
+        *locked(&self.guest) = Some(Guest { _tasks: self.attend(&machine), machine });
+        if let Start::Machine(_) = origin.start {
+            self.revive_jobs(timeline).await?;
+        }
+        Ok(())
+    }
+
+    fn attend(self: &Arc<Self>, machine: &Arc<dyn Machine>) -> JoinSet<()> {
+        let mut tasks = JoinSet::new();
+        let (this, watched) = (self.clone(), machine.clone());
+        tasks.spawn(async move {
+            let how = tokio::select! {
+                how = watched.died() => how,
+                // The channel closes a moment before the last words are in.
+                error = watched.agent().closed() => {
+                    tokio::time::timeout(Duration::from_secs(2), watched.died()).await.unwrap_or(error.to_string())
+                }
+            };
+            this.end_soon(Ending::Crash(how));
+        });
+        let record = &self.sandbox().record;
+        if record.is_automatic() && !self.visiting {
+            tasks.spawn(self.clone().capture_when_quiet(machine.clone()));
+        }
+        if record.options.guest_history == Some(true) {
+            tasks.spawn(self.clone().answer_guest(machine.clone()));
+        }
+        tasks
+    }
+}

@@ -1,0 +1,114 @@
+//! The process that owns one live sandbox: its guest, its jobs and its head.
+
+mod ending;
+mod exec;
+mod files;
+mod guest;
+mod guest_calls;
+mod job;
+mod ledger;
+mod moves;
+mod output;
+mod process;
+mod serve;
+mod timeline;
+mod timers;
+mod undo;
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
+
+use marcot_api::{Result, State};
+use marcot_backend::Host;
+use marcot_store::Store;
+use tokio::sync::{Notify, watch};
+
+use self::guest::Guest;
+use self::job::Jobs;
+pub use self::process::run_internal;
+pub(crate) use self::process::{CAN_SUPERVISE, SUPERVISE};
+use self::timeline::Timeline;
+use self::timers::Presence;
+use crate::Engine;
+use crate::lifecycle::Trigger;
+use crate::logbook::Logbook;
+use crate::sandbox::{Lock, Record, Sandbox};
+
+struct Supervisor {
+    engine: Engine,
+    host: Host,
+    /// As it is in the catalog.
+    sandbox: Mutex<Sandbox>,
+    /// Until the sandbox has ended.
+    lock: Mutex<Option<Lock>>,
+    log: Arc<Logbook>,
+    guest: Mutex<Option<Guest>>,
+    /// Held for each capture, each move of the head and each start of a job, which puts them in one order.
+    timeline: tokio::sync::Mutex<Timeline>,
+    jobs: Jobs,
+    presence: Presence,
+    started: Instant,
+    /// The guest runs for one order only, and the sandbox counts as stopped.
+    visiting: bool,
+    published: Notify,
+    updated: Notify,
+    /// Held by whoever is ending the sandbox.
+    ending: tokio::sync::Mutex<()>,
+    ended: watch::Sender<bool>,
+}
+
+fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Supervisor {
+    fn new(engine: Engine, sandbox: Sandbox, lock: Lock, visiting: bool) -> Result<Arc<Supervisor>> {
+        let host = engine.host()?;
+        let head = host.store.read(|catalog| catalog.node(sandbox.head))?;
+        Ok(Arc::new(Supervisor {
+            log: Arc::new(Logbook::new(&sandbox)),
+            timeline: Timeline::at(head).into(),
+            jobs: Jobs::load(&sandbox),
+            sandbox: sandbox.into(),
+            lock: Some(lock).into(),
+            guest: Mutex::default(),
+            presence: Presence::new(),
+            started: Instant::now(),
+            visiting,
+            published: Notify::new(),
+            updated: Notify::new(),
+            ending: tokio::sync::Mutex::default(),
+            ended: watch::Sender::default(),
+            engine,
+            host,
+        }))
+    }
+
+    fn store(&self) -> &Store {
+        &self.host.store
+    }
+
+    fn sandbox(&self) -> MutexGuard<'_, Sandbox> {
+        locked(&self.sandbox)
+    }
+
+    fn state(&self) -> State {
+        self.sandbox().record.state
+    }
+
+    /// Changes the record. The change holds in memory even if the disk is too full to store it.
+    fn amend(&self, change: impl FnOnce(&mut Record)) -> Result<()> {
+        let mut sandbox = self.sandbox();
+        change(&mut sandbox.record);
+        self.store().write(|catalog| sandbox.save(catalog))
+    }
+
+    /// Fails unless the guest can be used now.
+    fn usable(&self) -> Result<()> {
+        if self.visiting { Ok(()) } else { self.sandbox().allow(Trigger::Use).map(drop) }
+    }
+
+    async fn until_ended(&self) {
+        let _ = self.ended.subscribe().wait_for(|ended| *ended).await;
+    }
+}

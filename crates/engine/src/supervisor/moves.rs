@@ -1,0 +1,316 @@
+//! Moves the head, and the guest with it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use marcot_api::{
+    Backend, Checkout, Code, Error, Guard, History, LifecycleKind, Merge, Moved, NodeKind, Processes, Redo, Restore,
+    Result, Revert, Signal, Undo,
+};
+use marcot_backend::Start;
+use marcot_store::{Batch, Node, NodeId, Store, TreeId};
+use tokio::sync::MutexGuard;
+
+use super::Supervisor;
+use super::ending::Ending;
+use super::guest::Origin;
+use super::timeline::{Depth, Note, SEEN, Timeline};
+use super::undo::{self, Step};
+use crate::io::Events;
+use crate::ops::describe::tree_path;
+use crate::sandbox::{Layer, Record};
+use crate::short;
+
+pub(super) fn no_machine(node: &Node) -> Error {
+    Error::new(Code::InvalidState, format!("node {} holds no machine state", short(node.id)))
+        .hint("--files restores its files and leaves processes alone; --restart restores them and ends all processes")
+}
+
+/// A node and its first parents, each with its own first parent.
+fn lineage(store: &Store, from: Node) -> impl Iterator<Item = Result<(Node, Node)>> {
+    let mut next = Some(from);
+    std::iter::from_fn(move || {
+        let node = next.take()?;
+        let parent = *node.parents.first()?;
+        Some(store.read(|catalog| catalog.node(parent)).map(|parent| {
+            next = Some(parent.clone());
+            (node, parent)
+        }))
+    })
+}
+
+/// A move that has begun: the head holds all that the guest had.
+struct Departure<'a> {
+    timeline: MutexGuard<'a, Timeline>,
+    /// The head as the user knew it.
+    known: Node,
+    /// Where a `redo` comes back to.
+    back: NodeId,
+    /// What the guest had could not be captured, and the user has chosen to lose it.
+    abandoned: bool,
+}
+
+impl Supervisor {
+    async fn begin(&self, guard: &Guard) -> Result<MutexGuard<'_, Timeline>> {
+        self.usable()?;
+        self.require_history()?;
+        let timeline = self.timeline.lock().await;
+        self.usable()?;
+        let name = self.sandbox().name.clone();
+        if let Some(job) = self.jobs.running().iter().find(|job| job.is_foreground() && !guard.force) {
+            return Err(Error::new(Code::Busy, format!("{name} is running a foreground command, job {}", job.id))
+                .hint("wait for it, or use --force"));
+        }
+        if let Some(expected) = &guard.if_head
+            && self.node(expected)?.id != timeline.head.id
+        {
+            let head = short(timeline.head.id);
+            return Err(Error::new(Code::Conflict, format!("the head of {name} is {head}, not {expected}"))
+                .hint(format!("`marcot log {name}` shows what has happened")));
+        }
+        Ok(timeline)
+    }
+
+    async fn depart(&self, guard: &Guard, processes: Processes, events: &Events) -> Result<Departure<'_>> {
+        let mut timeline = self.begin(guard).await?;
+        let known = timeline.head.clone();
+        let memory = processes != Processes::Keep && self.sandbox().record.history == History::Machine && !self.visiting;
+        let abandoned = match self.catch_up(&mut timeline, memory).await {
+            Ok(_) => false,
+            Err(error) if guard.force && processes != Processes::Keep => {
+                events.notice(format!("what has changed since node {} is lost: {error}", short(known.id)));
+                true
+            }
+            Err(mut error) => {
+                let hint = error.hint.take().map_or_else(String::new, |hint| format!("{hint}; or "));
+                return Err(error
+                    .context("cannot keep what has changed since the last node")
+                    .hint(format!("{hint}--force goes on and loses it")));
+            }
+        };
+        let changed = self.store().differs(known.tree, timeline.head.tree)?;
+        Ok(Departure { back: if changed { timeline.head.id } else { known.id }, timeline, known, abandoned })
+    }
+
+    fn node(&self, reference: &str) -> Result<Node> {
+        self.store().read(|catalog| catalog.node(catalog.resolve(reference)?))
+    }
+
+    fn redo_stack(&self) -> Result<Vec<NodeId>> {
+        let id = self.sandbox().id.clone();
+        self.store().read(|catalog| catalog.redo(&id))
+    }
+
+    /// With `own`, it goes to no node but this sandbox's own.
+    pub(super) async fn undo(self: &Arc<Self>, request: Undo, own: bool, events: &Events) -> Result<Moved> {
+        let departure = self.depart(&request.guard, request.processes, events).await?;
+        let store = self.store();
+        let from = store.read(|catalog| catalog.node(if request.step { departure.known.id } else { departure.back }))?;
+        let steps = lineage(store, from.clone()).map(|pair| {
+            let (node, parent) = pair?;
+            Ok(Step { changed: store.differs(parent.tree, node.tree)?, facts: node.facts })
+        });
+        let count = match (departure.abandoned, request.step) {
+            (true, _) => 0,
+            (_, true) => 1,
+            _ => undo::distance(steps)?.unwrap_or(0),
+        };
+        let (passed, parents): (Vec<_>, Vec<_>) = lineage(store, from.clone()).take(count).collect::<Result<_>>()?;
+        let target = parents.last().or(departure.abandoned.then_some(&from));
+        let Some(target) = target.filter(|target| !own || self.sandbox().owns(target)) else {
+            let why = if request.step { "it is at its first node" } else { "no command has changed its files" };
+            return Err(Error::new(Code::InvalidState, format!("nothing to undo in {}: {why}", request.sandbox))
+                .hint(format!("`marcot log {}` shows its history", request.sandbox)));
+        };
+        let mut redo = self.redo_stack()?;
+        redo.push(departure.back);
+        self.travel(departure, Way { target, processes: request.processes, redo, passed }, events).await
+    }
+
+    pub(super) async fn redo(self: &Arc<Self>, request: Redo, events: &Events) -> Result<Moved> {
+        let departure = self.depart(&request.guard, request.processes, events).await?;
+        let mut redo = self.redo_stack()?;
+        let Some(target) = redo.pop() else {
+            let name = &request.sandbox;
+            return Err(Error::new(Code::InvalidState, format!("nothing to redo in {name}: no undo since files last changed"))
+                .hint(format!("`marcot log {name} --all` shows what was undone, and `marcot checkout` goes there")));
+        };
+        let (target, fork) =
+            self.store().read(|catalog| Ok((catalog.node(target)?, catalog.merge_base(target, departure.known.id)?)))?;
+        let passed = lineage(self.store(), target.clone()).map_while(|pair| pair.ok().map(|(node, _)| node));
+        let passed = passed.take_while(|node| Some(node.id) != fork).collect();
+        self.travel(departure, Way { target: &target, processes: request.processes, redo, passed }, events).await
+    }
+
+    pub(super) async fn checkout(self: &Arc<Self>, request: Checkout, events: &Events) -> Result<Moved> {
+        let target = self.node(&request.reference)?;
+        let departure = self.depart(&request.guard, request.processes, events).await?;
+        let way = Way { target: &target, processes: request.processes, redo: Vec::new(), passed: Vec::new() };
+        self.travel(departure, way, events).await
+    }
+
+    async fn travel(self: &Arc<Self>, departure: Departure<'_>, way: Way<'_>, events: &Events) -> Result<Moved> {
+        let Departure { mut timeline, abandoned, .. } = departure;
+        let Way { target, processes, redo, passed } = way;
+        let sandbox = self.sandbox().clone();
+        crate::ops::describe::require_runnable(target)?;
+        let lease = self.store().begin()?;
+        let image = (target.image != timeline.head.image).then(|| crate::ops::create::root_of(&lease, target.image)).transpose()?;
+        let live = processes == Processes::Restore && !self.visiting;
+        let is_origin = target.facts.kind == NodeKind::Base || target.id == sandbox.base;
+        match target.machine {
+            _ if processes == Processes::Keep => self.rewrite(&mut timeline, target.tree).await?,
+            Some(machine) if live && sandbox.record.backend == Backend::Vm => {
+                self.launch(&mut timeline, Origin::new(Start::Machine(machine), target.tree), events).await?;
+            }
+            None if live && sandbox.record.history == History::Machine && !is_origin => return Err(no_machine(target)),
+            _ => self.restart(&mut timeline, target.tree, abandoned, events).await?,
+        }
+
+        let previous = timeline.head.clone();
+        let mut moved = self.sandbox().clone();
+        if let Some((image, tree)) = image {
+            (moved.record.config, moved.record.image_tree) = (image.config, tree);
+            moved.record.image = image.id;
+        }
+        moved.head = target.id;
+        lease.commit(|catalog| {
+            catalog.set_head(&moved.id, target.id)?;
+            catalog.set_redo(&moved.id, &redo)?;
+            moved.pin_image(catalog)?;
+            moved.save(catalog)
+        })?;
+        (*self.sandbox(), timeline.head) = (moved, target.clone());
+        self.published.notify_one();
+        self.log.event(LifecycleKind::Moved, format!("from {} to {}", short(previous.id), short(target.id)));
+        let passed = self.store().read(|catalog| passed.iter().map(|node| catalog.describe(node)).collect())?;
+        let files = self.store().distance(previous.tree, target.tree)?.entries;
+        Ok(Moved { head: target.id.to_string(), previous: previous.id.to_string(), passed, files })
+    }
+
+    /// Changes the files of the running guest.
+    async fn rewrite(&self, timeline: &mut Timeline, tree: TreeId) -> Result<()> {
+        if tree != timeline.seen {
+            (timeline.stale, timeline.untouched) = (true, false);
+            self.machine()?.apply(timeline.seen, tree).await.map_err(|error| {
+                error.context("the files were only partly restored, and the head has not moved")
+            })?;
+            (timeline.seen, timeline.stale) = (tree, false);
+        }
+        Ok(())
+    }
+
+    /// Ends all processes, and gives the guest the files of `tree`: in place, or as a new root.
+    async fn restart(self: &Arc<Self>, timeline: &mut Timeline, tree: TreeId, abandoned: bool, events: &Events) -> Result<()> {
+        timeline.generation += 1;
+        if !abandoned {
+            self.end_processes(Signal::KILL, Duration::ZERO).await;
+            self.record(timeline, Note { depth: Depth::Files, ..Note::changes() }).await?;
+            if !self.is_new_root_quicker(timeline.seen, tree)? {
+                let rewritten = self.rewrite(timeline, tree).await;
+                // A layer that is too full to take the files can still be replaced.
+                if rewritten.is_ok() || self.has_more_than_its_tree() {
+                    return rewritten;
+                }
+            }
+        }
+        self.amend(|record| record.layer = Layer::None)?;
+        let replaced = async {
+            if let Some(old) = self.retire() {
+                old.shut_down(false).await?;
+            }
+            self.launch(timeline, Origin::new(Start::Fresh, tree), events).await?;
+            self.amend(|record| record.layer = Layer::InUse)
+        };
+        replaced.await.inspect_err(|error| self.end_soon(Ending::Crash(error.message.clone())))
+    }
+
+    /// Whether the guest has files that no node holds, which a new root would lose.
+    fn has_more_than_its_tree(&self) -> bool {
+        let options = &self.sandbox().record.options;
+        !options.ignore.is_empty() || !options.tmpfs.is_empty()
+    }
+
+    fn is_new_root_quicker(&self, from: TreeId, to: TreeId) -> Result<bool> {
+        /// What one file costs besides its content, and what a start costs, in bytes written.
+        const FILE: u64 = 16 << 10;
+        const START: u64 = 8 << 20;
+        let cost = |from, to| self.store().distance(from, to).map(|totals| totals.bytes.saturating_add(totals.entries * FILE));
+        let in_place = cost(from, to)?;
+        if self.has_more_than_its_tree() || in_place <= START {
+            return Ok(false);
+        }
+        // A VM's delta is served from the store as it is; a namespace's is written out.
+        let Record { backend, image_tree: image, .. } = self.sandbox().record;
+        Ok(backend == Backend::Vm || in_place > cost(image, to)?)
+    }
+
+    pub(super) async fn restore(&self, request: Restore) -> Result<Moved> {
+        let source = self.node(&request.source)?;
+        let paths: Vec<_> = request.paths.iter().map(|path| tree_path(&self.sandbox().absolute(&path.0))).collect();
+        if paths.is_empty() {
+            return Err(Error::invalid("no path to restore").hint("name paths after `--`, or use `marcot checkout`"));
+        }
+        let names: Vec<_> = request.paths.iter().map(ToString::to_string).collect();
+        let message = format!("restore {} from {}", names.join(" "), short(source.id));
+        self.edit(&request.guard, message, None, move |batch, head| batch.restore(head.tree, source.tree, &paths)).await
+    }
+
+    pub(super) async fn revert(&self, request: Revert) -> Result<Moved> {
+        let Some((node, parent)) = lineage(self.store(), self.node(&request.reference)?).next().transpose()? else {
+            return Err(Error::invalid(format!("{} has no parent, so it changed nothing", request.reference)));
+        };
+        let message = format!("revert {}", short(node.id));
+        self.edit(&request.guard, message, None, move |batch, head| batch.merge(node.tree, head.tree, parent.tree)).await
+    }
+
+    pub(super) async fn merge(&self, request: Merge) -> Result<Moved> {
+        let theirs = self.node(&request.reference)?;
+        let (message, merged, image) = (format!("merge {}", request.reference), theirs.id, self.sandbox().record.image_tree);
+        self.edit(&request.guard, message, Some(merged), move |batch, head| {
+            let base = match batch.read(|catalog| catalog.merge_base(head.id, theirs.id))? {
+                Some(base) => batch.read(|catalog| catalog.node(base))?.tree,
+                None if head.image == theirs.image => image,
+                None => {
+                    return Err(Error::new(Code::Conflict, format!("{} shares no history and no image", request.reference))
+                        .hint("`marcot restore --source` takes single paths from any node"));
+                }
+            };
+            batch.merge(base, head.tree, theirs.tree)
+        })
+        .await
+    }
+
+    /// Works out a tree from the head's, and makes it a new node. Processes are left alone.
+    async fn edit(
+        &self,
+        guard: &Guard,
+        message: String,
+        merged: Option<NodeId>,
+        derive: impl FnOnce(&Batch, &Node) -> Result<TreeId> + Send + 'static,
+    ) -> Result<Moved> {
+        let mut timeline = self.begin(guard).await?;
+        self.catch_up(&mut timeline, false).await?;
+        let (previous, id) = (timeline.head.clone(), self.sandbox().id.clone());
+        let (head, seen) = (previous.clone(), timeline.seen);
+        let derived = self.engine.blocking(move |engine| {
+            let batch = engine.store()?.begin()?;
+            let tree = derive(&batch, &head)?;
+            batch.commit(|catalog| catalog.pin(&id, SEEN, &[seen.0, tree.0])).map(|()| tree)
+        });
+        let tree = derived.await?;
+        self.rewrite(&mut timeline, tree).await?;
+        let merged = merged.filter(|merged| *merged != previous.id);
+        self.record(&mut timeline, Note { message: Some(message), merged, ..Note::of(NodeKind::Edit) }).await?;
+        let (head, files) = (timeline.head.id.to_string(), timeline.head.facts.files);
+        Ok(Moved { head, previous: previous.id.to_string(), passed: Vec::new(), files })
+    }
+}
+
+struct Way<'a> {
+    target: &'a Node,
+    processes: Processes,
+    /// The redo stack from then on.
+    redo: Vec<NodeId>,
+    passed: Vec<Node>,
+}

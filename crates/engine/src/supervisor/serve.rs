@@ -1,0 +1,177 @@
+//! Answers clients.
+
+use std::sync::Arc;
+
+use marcot_api::{Done, Error, LifecycleKind, Request, Result, SandboxInfo, Size, Span, Update, Usage, Waited};
+use serde_json::Value;
+
+use super::Supervisor;
+use super::ending::Ending;
+use super::exec::Role;
+use crate::io::{Caller, EventQueue, Io};
+use crate::wire::{Connection, Message, Order, Writer};
+use crate::json;
+
+/// Sends the events of `work`, and then its reply. The work goes on to its end if the client does not.
+async fn pass_on(writer: &mut Writer, mut events: EventQueue, work: impl Future<Output = Result<Value>> + Send + 'static) {
+    let mut work = tokio::spawn(work);
+    let _: std::io::Result<()> = async {
+        let reply = loop {
+            tokio::select! {
+                biased;
+                Some(event) = events.next() => writer.send(Message::Event(event)).await?,
+                reply = &mut work => break reply.unwrap_or_else(|error| Err(Error::internal(error))),
+            }
+        };
+        events.close();
+        while let Some(event) = events.next().await {
+            writer.send(Message::Event(event)).await?;
+        }
+        writer.send(Message::Reply(reply)).await
+    }
+    .await;
+}
+
+/// Answers a call that takes no input, and leaves the connection for the next.
+pub(super) async fn relay<F>(writer: &mut Writer, work: impl FnOnce(Io) -> F)
+where
+    F: Future<Output = Result<Value>> + Send + 'static,
+{
+    let (io, caller) = Io::pair();
+    pass_on(writer, caller.events, work(io)).await;
+}
+
+/// Answers a connection's last call.
+pub(super) async fn answer<F>(connection: Connection, work: impl FnOnce(Io) -> F)
+where
+    F: Future<Output = Result<Value>> + Send + 'static,
+{
+    let Connection { mut reader, mut writer } = connection;
+    let (io, Caller { input, events }) = Io::pair();
+    let listen = async {
+        while let Ok(Message::Input(item)) = reader.receive().await {
+            let _ = input.send(item).await;
+        }
+    };
+    tokio::select! {
+        biased;
+        () = pass_on(&mut writer, events, work(io)) => {}
+        () = listen => {}
+    }
+}
+
+impl Supervisor {
+    pub(super) async fn serve(self: Arc<Self>, mut connection: Connection) {
+        if let Ok(Message::Order(order)) = connection.reader.receive().await {
+            answer(connection, |io| self.perform(*order, io)).await;
+        }
+    }
+
+    pub(super) async fn perform(self: Arc<Self>, order: Order, io: Io) -> Result<Value> {
+        use Request as R;
+        let only_looks = matches!(order, Order::Api(R::Stats(_) | R::Wait(_) | R::Jobs(_)));
+        let _present = (!only_looks).then(|| self.presence.enter());
+        let request = match order {
+            Order::Api(request) => request,
+            Order::Main { exec, remove } => return json(self.exec(exec, Role::Main { remove }, io).await),
+            Order::Capture { machine } => return json(self.capture_for_fork(machine).await),
+            other => return Err(Error::internal(format_args!("{other:?} is out of place"))),
+        };
+        let done = |()| Done {};
+        match request {
+            R::Start(_) => json(self.usable().map(|()| self.sandbox().info())),
+            R::Stop(it) => {
+                let (signal, grace) = (it.signal, it.grace.map(|span| span.0));
+                json(self.end_for(Ending::Stop { signal, grace, reason: None }, &io.events).await)
+            }
+            R::Kill(_) => json(self.end_for(Ending::Kill, &io.events).await),
+            R::Suspend(_) => json(self.end_for(Ending::Suspend { reason: None }, &io.events).await),
+            R::Remove(it) => json(self.end_for(Ending::Remove { purge: it.purge }, &io.events).await),
+            R::Pause(_) => json(self.pause().await),
+            R::Resume(_) => json(self.resume().await),
+            R::Update(it) => json(self.update(it)),
+            R::Wait(_) => json(self.wait(&io).await),
+            R::Stats(_) => json(self.stats().await),
+
+            R::Exec(it) => json(self.exec(it, Role::Plain, io).await),
+            R::Attach(it) => json(self.attach(it, io).await),
+            R::Jobs(_) => json(Ok(self.jobs.list())),
+            R::SendSignal(it) => json(self.signal(&it.job, it.signal).await.map(done)),
+            R::Acknowledge(it) => json(self.jobs.acknowledge(&it.job).map(done)),
+
+            R::Undo(it) => json(self.undo(it, false, &io.events).await),
+            R::Redo(it) => json(self.redo(it, &io.events).await),
+            R::Checkout(it) => json(self.checkout(it, &io.events).await),
+            R::Restore(it) => json(self.restore(it).await),
+            R::Revert(it) => json(self.revert(it).await),
+            R::Merge(it) => json(self.merge(it).await),
+            R::Snapshot(it) => json(self.snapshot(it).await),
+            other => self.file_operation(other, io).await,
+        }
+    }
+
+    /// Starts the guest of a stopped sandbox, carries out one order, and stops it again.
+    pub(super) async fn visit(self: Arc<Self>, order: Order, io: Io) -> Result<Value> {
+        self.boot(Ok(()), &io.events).await?;
+        let events = io.events.clone();
+        let reply = self.clone().perform(order, io).await;
+        self.end_for(Ending::Stop { signal: None, grace: None, reason: None }, &events).await.and(reply)
+    }
+
+    fn update(&self, update: Update) -> Result<SandboxInfo> {
+        let mut sandbox = self.sandbox().clone();
+        sandbox.update(update)?;
+        self.amend(|record| *record = sandbox.record)?;
+        self.log.event(LifecycleKind::Updated, "");
+        self.updated.notify_one();
+        Ok(self.sandbox().info())
+    }
+
+    async fn wait(&self, io: &Io) -> Result<Waited> {
+        let (main, ended) = {
+            let record = &self.sandbox().record;
+            (record.main.clone(), record.exit_code.is_some())
+        };
+        let main = main.and_then(|id| self.jobs.get(&id));
+        let main_ends = async {
+            match main {
+                _ if ended => {}
+                Some(job) if job.outcome().await.is_ok() => {}
+                _ => std::future::pending().await,
+            }
+        };
+        tokio::select! {
+            () = main_ends => {}
+            () = self.until_ended() => {}
+            () = io.events.abandoned() => {}
+        }
+        let record = &self.sandbox().record;
+        Ok(Waited { state: record.state, exit_code: record.exit_code })
+    }
+
+    async fn stats(&self) -> Result<Usage> {
+        self.usable()?;
+        let guest = self.machine()?;
+        let usage = guest.usage().await?;
+        let sandbox = self.sandbox();
+        let size_in_guest = (sandbox.record.backend == marcot_api::Backend::Vm).then_some(usage.disk_used.saturating_add(usage.disk_free));
+        Ok(Usage {
+            name: sandbox.name.clone(),
+            cpu: Span(usage.cpu),
+            memory: Size(usage.memory.min(1 << 60)),
+            memory_limit: sandbox.memory(),
+            host_memory: Size(guest.overhead() + own_memory().unwrap_or(0)),
+            processes: usage.processes,
+            disk: Size(usage.disk_used.min(1 << 60)),
+            disk_limit: sandbox.record.options.disk.or(size_in_guest.map(|size| Size(size.min(1 << 60)))),
+            jobs: u32::try_from(self.jobs.running().len()).unwrap_or(u32::MAX),
+            uptime: Span(self.started.elapsed()),
+        })
+    }
+}
+
+fn own_memory() -> Option<u64> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let kibibytes = status.lines().find_map(|line| line.strip_prefix("RssAnon:"))?.trim().strip_suffix(" kB")?;
+    Some(kibibytes.parse::<u64>().ok()? << 10)
+}

@@ -1,0 +1,181 @@
+//! What happens by itself: captures of programs that work alone, time limits, and housekeeping. None of it
+//! wakes an idle supervisor, unless the sandbox has a time limit.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use marcot_api::{LifecycleKind, OnIdle, Result, Span, State, Timestamp};
+use marcot_backend::Machine;
+use tokio::time::{sleep, timeout};
+
+use super::ending::Ending;
+use super::timeline::Note;
+use super::{Supervisor, locked};
+use crate::Engine;
+
+/// Changes are captured once there has been no other for this long,
+const QUIET: Duration = Duration::from_secs(1);
+/// or after this long if they never stop.
+const RESTLESS: Duration = Duration::from_secs(10);
+/// A foreground command without a terminal gets this long to finish in one node.
+const WHOLE_COMMAND: Duration = Duration::from_secs(30);
+/// A guest that uses more than this share of a CPU is not idle.
+const BUSY_SHARE: f64 = 0.02;
+
+/// Who is using the sandbox.
+pub(super) struct Presence {
+    clients: AtomicUsize,
+    writers: AtomicUsize,
+    last: Mutex<Instant>,
+}
+
+pub(super) struct Stay<'a>(&'a Presence, &'a AtomicUsize);
+
+impl Presence {
+    pub fn new() -> Presence {
+        Presence { clients: 0.into(), writers: 0.into(), last: Instant::now().into() }
+    }
+
+    pub fn touch(&self) {
+        *locked(&self.last) = Instant::now();
+    }
+
+    fn stay<'a>(&'a self, count: &'a AtomicUsize) -> Stay<'a> {
+        count.fetch_add(1, Ordering::Relaxed);
+        Stay(self, count)
+    }
+
+    pub fn enter(&self) -> Stay<'_> {
+        self.stay(&self.clients)
+    }
+
+    pub fn start_writing(&self) -> Stay<'_> {
+        self.stay(&self.writers)
+    }
+}
+
+impl Drop for Stay<'_> {
+    fn drop(&mut self) {
+        self.1.fetch_sub(1, Ordering::Relaxed);
+        self.0.touch();
+    }
+}
+
+impl Supervisor {
+    pub(super) async fn capture_when_quiet(self: Arc<Self>, guest: Arc<dyn Machine>) {
+        let _: Result<()> = async {
+            let mut count = 0;
+            loop {
+                count = guest.activity(count).await?;
+                let first = Instant::now();
+                loop {
+                    sleep(QUIET).await;
+                    let more = timeout(QUIET / 10, guest.activity(count)).await.ok().transpose()?;
+                    count = more.unwrap_or(count);
+                    if (more.is_none() || first.elapsed() >= RESTLESS) && !self.expects_a_node() {
+                        break;
+                    }
+                }
+                let mut timeline = self.timeline.lock().await;
+                if !self.expects_a_node() {
+                    self.record_or_warn(&mut timeline, Note::changes()).await;
+                }
+                let failed = timeline.stale;
+                drop(timeline);
+                if failed {
+                    sleep(RESTLESS * 6).await;
+                }
+            }
+        }
+        .await;
+    }
+
+    /// Whether changes should wait for what is under way.
+    fn expects_a_node(&self) -> bool {
+        let is_young = |started| Timestamp::now().duration_since(started).unsigned_abs() < WHOLE_COMMAND;
+        self.state() != State::Running
+            || self.presence.writers.load(Ordering::Relaxed) > 0
+            || self.jobs.running().iter().any(|job| job.is_foreground() && !job.terminal && is_young(job.started))
+    }
+
+    /// Ends the sandbox at its maximum duration, or when it has been idle.
+    pub(super) async fn keep_time(self: Arc<Self>) {
+        let mut sample = (Instant::now(), Duration::ZERO);
+        loop {
+            let options = self.sandbox().record.options.clone();
+            let set = |limit: Option<Span>| limit.filter(|limit| !limit.0.is_zero());
+            let (most, idle) = (set(options.max_duration), set(options.idle_timeout));
+            let on_idle = options.on_idle.unwrap_or_default();
+            if let Some(most) = most.filter(|most| self.started.elapsed() >= most.0) {
+                return self.end_soon(Ending::stop(&format!("it reached its maximum duration of {most}")));
+            }
+            if let Some(idle) = idle {
+                if self.is_busy(on_idle, &mut sample).await {
+                    self.presence.touch();
+                } else if locked(&self.presence.last).elapsed() >= idle.0 {
+                    let reason = Some(format!("it was idle for {idle}"));
+                    self.presence.touch();
+                    self.end_soon(match on_idle {
+                        OnIdle::Stop => Ending::Stop { signal: None, grace: None, reason },
+                        OnIdle::Suspend => Ending::Suspend { reason },
+                    });
+                }
+            }
+            let next_look = idle.map(|idle| (idle.0 / 4).max(Duration::from_millis(250)));
+            let wait = next_look.into_iter().chain(most.map(|most| most.0.saturating_sub(self.started.elapsed()))).min();
+            let _ = timeout(wait.unwrap_or(Duration::MAX), self.updated.notified()).await;
+        }
+    }
+
+    async fn is_busy(&self, on_idle: OnIdle, sample: &mut (Instant, Duration)) -> bool {
+        // A stop would end a job that is only waiting; a suspension does it no harm.
+        let has_jobs = on_idle == OnIdle::Stop && !self.jobs.running().is_empty();
+        if has_jobs || self.presence.clients.load(Ordering::Relaxed) > 0 || self.state() != State::Running {
+            return true;
+        }
+        let Ok(guest) = self.machine() else { return true };
+        let Ok(Ok(usage)) = timeout(Duration::from_secs(2), guest.usage()).await else { return true };
+        let (since, before) = std::mem::replace(sample, (Instant::now(), usage.cpu));
+        usage.cpu.abs_diff(before) > since.elapsed().mul_f64(BUSY_SHARE)
+    }
+
+    /// Makes new nodes durable within a second, and uses quiet moments to keep everything small.
+    pub(super) async fn keep_house(self: Arc<Self>) {
+        let mut thinned = Instant::now();
+        self.published.notify_one();
+        loop {
+            self.published.notified().await;
+            let head = self.sandbox().head;
+            sleep(QUIET).await;
+            let is_quiet = self.sandbox().head == head && self.presence.clients.load(Ordering::Relaxed) == 0;
+            let thin = is_quiet || thinned.elapsed() > RESTLESS * 6;
+            if thin {
+                thinned = Instant::now();
+            }
+            let id = self.sandbox().id.clone();
+            let tend = move |engine: &Engine| engine.store()?.sync().and_then(|()| if thin { engine.tend(&id) } else { Ok(()) });
+            let mut kept = self.engine.blocking(tend).await;
+            if is_quiet
+                && let (Ok(_between_captures), Ok(guest)) = (self.timeline.try_lock(), self.machine())
+                && self.state() == State::Running
+            {
+                kept = kept.and(guest.tidy().await);
+                self.store().trim();
+                release_memory();
+            }
+            if let Err(error) = kept {
+                self.log.event(LifecycleKind::Warning, format!("housekeeping failed: {error}"));
+            }
+        }
+    }
+}
+
+/// Gives freed memory back to the system.
+fn release_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it takes no pointer, and may be called at any time.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
