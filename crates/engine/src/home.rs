@@ -36,7 +36,12 @@ pub(crate) struct Config {
 
 impl Default for Config {
     fn default() -> Config {
-        Config { max_sandboxes: None, max_memory: None, cache_limit: Size(10 << 30), history_limit: Size(32 << 30) }
+        Config {
+            max_sandboxes: None,
+            max_memory: None,
+            cache_limit: Size(10 << 30),
+            history_limit: Size(32 << 30),
+        }
     }
 }
 
@@ -103,7 +108,8 @@ mod tests {
     #[test]
     fn the_config_reads_as_windows_saves_it() {
         let config = Config::parse("\u{feff}# caps\r\nmax_sandboxes = 3\r\nmax_memory = '2g'\r\n".as_bytes());
-        let expected = Config { max_sandboxes: Some(3), max_memory: Some(Size(2 << 30)), ..Config::default() };
+        let expected =
+            Config { max_sandboxes: Some(3), max_memory: Some(Size(2 << 30)), ..Config::default() };
         assert_eq!(config, Ok(expected));
     }
 

@@ -66,7 +66,8 @@ impl Engine {
 /// Random hexadecimal digits.
 fn random_hex<const BYTES: usize>() -> String {
     let mut bytes = [0; BYTES];
-    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty()).expect("the kernel has entropy");
+    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())
+        .expect("the kernel has entropy");
     hex::encode(bytes)
 }
 

@@ -52,7 +52,9 @@ pub(crate) fn refusal(name: &str, state: State) -> Error {
     let hint = match state {
         State::Paused | State::Suspended => format!("`marcot resume {name}` lets it go on"),
         State::Stopped => format!("`marcot start {name}` starts it"),
-        State::Crashed => format!("`marcot logs {name}` may show why, and `marcot start {name}` goes on from its head"),
+        State::Crashed => {
+            format!("`marcot logs {name}` may show why, and `marcot start {name}` goes on from its head")
+        }
         _ => "try again in a moment".into(),
     };
     let is = if state == State::Crashed { "has" } else { "is" };

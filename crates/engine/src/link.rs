@@ -12,12 +12,12 @@ use tokio::net::UnixStream;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
+use crate::Engine;
 use crate::io::{Events, Io};
 use crate::lifecycle::{self, Trigger};
 use crate::sandbox::{Found, Lock, Patience, Sandbox};
 use crate::supervisor::{CAN_SUPERVISE, SUPERVISE};
 use crate::wire::{Connection, Message, Order, Reader, socket_path};
-use crate::Engine;
 
 fn supervisor_lost(name: &str) -> Error {
     Error::new(Code::Interrupted, format!("lost the supervisor of sandbox {name}"))
@@ -38,7 +38,12 @@ pub(crate) enum Step {
 }
 
 impl Session {
-    pub async fn start(name: &str, connection: Connection, order: Order, mut input: mpsc::Receiver<Input>) -> Result<Session> {
+    pub async fn start(
+        name: &str,
+        connection: Connection,
+        order: Order,
+        mut input: mpsc::Receiver<Input>,
+    ) -> Result<Session> {
         let Connection { reader, mut writer } = connection;
         writer.send(Message::Order(order.into())).await.map_err(|_| supervisor_lost(name))?;
         let mut tasks = JoinSet::new();
@@ -122,12 +127,20 @@ impl Engine {
     fn spawn(&self, sandbox: &Sandbox, lock: Lock) -> Result<Connection> {
         let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
         let mut command = std::process::Command::new(program());
-        command.arg0("marcot").args([SUPERVISE, &sandbox.record.backend.to_string(), &sandbox.id]).arg(&self.home.root);
-        command.stdin(OwnedFd::from(theirs)).stdout(lock.0).stderr(fs_err::File::create(sandbox.dir.join("stderr"))?.into_file());
+        command
+            .arg0("marcot")
+            .args([SUPERVISE, &sandbox.record.backend.to_string(), &sandbox.id])
+            .arg(&self.home.root);
+        command
+            .stdin(OwnedFd::from(theirs))
+            .stdout(lock.0)
+            .stderr(fs_err::File::create(sandbox.dir.join("stderr"))?.into_file());
         // tokio reaps it, should this process outlive it.
         tokio::process::Command::from(command).spawn().map_err(|error| match error.kind() {
-            std::io::ErrorKind::NotFound => Error::new(Code::MissingDependency, "cannot find the marcot program")
-                .hint("put it on the PATH, or name it in MARCOT_BIN"),
+            std::io::ErrorKind::NotFound => {
+                Error::new(Code::MissingDependency, "cannot find the marcot program")
+                    .hint("put it on the PATH, or name it in MARCOT_BIN")
+            }
             _ => Error::from(error).context("cannot start a supervisor"),
         })?;
         ours.set_nonblocking(true)?;
@@ -151,9 +164,12 @@ impl Engine {
         if config.max_sandboxes.is_none() && config.max_memory.is_none() {
             return Ok(());
         }
-        let mut live = catalog.sandboxes()?.into_iter().map(|row| self.decode(row)).collect::<Result<Vec<_>>>()?;
+        let mut live =
+            catalog.sandboxes()?.into_iter().map(|row| self.decode(row)).collect::<Result<Vec<_>>>()?;
         live.retain(|other| {
-            lifecycle::is_live(other.record.state) && other.dir.is_locked() && new.iter().all(|it| it.id != other.id)
+            lifecycle::is_live(other.record.state)
+                && other.dir.is_locked()
+                && new.iter().all(|it| it.id != other.id)
         });
         let over = |message: String| {
             let config = self.home.root.join("config.toml");
@@ -164,13 +180,21 @@ impl Engine {
             return over(format!("{} sandboxes are running, and max_sandboxes is {cap}", live.len()));
         }
         let Some(cap) = config.max_memory else { return Ok(()) };
-        let wanted: u64 = new.iter().map(|it| it.memory().map(|size| size.0)).sum::<Option<u64>>().ok_or_else(|| {
-            Error::new(Code::LimitExceeded, "this host has a max_memory, and the sandbox has no limit on memory")
+        let wanted: u64 =
+            new.iter().map(|it| it.memory().map(|size| size.0)).sum::<Option<u64>>().ok_or_else(|| {
+                Error::new(
+                    Code::LimitExceeded,
+                    "this host has a max_memory, and the sandbox has no limit on memory",
+                )
                 .hint("give it --memory")
-        })?;
+            })?;
         let given: u64 = live.iter().filter_map(|other| Some(other.memory()?.0)).sum();
         if given + wanted > cap.0 {
-            return over(format!("{} more memory on top of {} would pass max_memory, {cap}", Size(wanted), Size(given)));
+            return over(format!(
+                "{} more memory on top of {} would pass max_memory, {cap}",
+                Size(wanted),
+                Size(given)
+            ));
         }
         Ok(())
     }
@@ -182,7 +206,8 @@ impl Engine {
             crate::logbook::note_crash(&sandbox);
         }
         sandbox.record.enter(state, None);
-        self.store()?.write(|catalog| self.admit(catalog, &[&sandbox]).and_then(|()| sandbox.save(catalog)))?;
+        self.store()?
+            .write(|catalog| self.admit(catalog, &[&sandbox]).and_then(|()| sandbox.save(catalog)))?;
         self.boot(sandbox, lock, events).await?.keep(false, events).await
     }
 
@@ -193,7 +218,7 @@ impl Engine {
             match self.claim(name).await? {
                 Found::Held(sandbox, lock) => return Ok(Approach::Held(sandbox, lock)),
                 Found::Live(sandbox) => match connect(&sandbox).await {
-                    Some(connection) => return Ok(Approach::Live(sandbox, connection)),
+                    Some(connection) => return Ok(Approach::Live(connection)),
                     None => patience.wait().await?,
                 },
             }
@@ -204,7 +229,7 @@ impl Engine {
     pub(crate) async fn reach(&self, name: &str, events: &Events) -> Result<Connection> {
         loop {
             match self.approach(name).await? {
-                Approach::Live(_, connection) => return Ok(connection),
+                Approach::Live(connection) => return Ok(connection),
                 Approach::Held(sandbox, lock) => {
                     sandbox.allow(Trigger::Use)?;
                     self.wake(sandbox, lock, events).await?;
@@ -222,13 +247,14 @@ impl Engine {
     /// As [`Engine::order`], but a stopped sandbox is started for the order alone, and stays stopped.
     pub(crate) async fn visit(&self, name: &str, order: Order, io: Io) -> Result<Value> {
         let (connection, order) = match self.approach(name).await? {
-            Approach::Live(_, connection) => (connection, order),
+            Approach::Live(connection) => (connection, order),
             Approach::Held(sandbox, lock) if sandbox.allow(Trigger::Use).is_ok() => {
                 drop(lock);
                 (self.reach(name, &io.events).await?, order)
             }
             Approach::Held(sandbox, lock) => {
-                self.store()?.write(|catalog| self.admit(catalog, &[&sandbox]).and_then(|()| sandbox.save(catalog)))?;
+                self.store()?
+                    .write(|catalog| self.admit(catalog, &[&sandbox]).and_then(|()| sandbox.save(catalog)))?;
                 (self.spawn(&sandbox, lock)?, Order::Visit(order.into()))
             }
         };
@@ -237,6 +263,6 @@ impl Engine {
 }
 
 pub(crate) enum Approach {
-    Live(Sandbox, Connection),
+    Live(Connection),
     Held(Sandbox, Lock),
 }

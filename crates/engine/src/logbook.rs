@@ -78,7 +78,12 @@ impl Logbook {
     }
 
     pub fn event(&self, kind: LifecycleKind, detail: impl Into<String>) {
-        let event = LifecycleEvent { time: Timestamp::now(), sandbox: self.name.clone(), kind, detail: detail.into() };
+        let event = LifecycleEvent {
+            time: Timestamp::now(),
+            sandbox: self.name.clone(),
+            kind,
+            detail: detail.into(),
+        };
         self.events.lock().unwrap_or_else(PoisonError::into_inner).append(&event);
     }
 
@@ -114,7 +119,12 @@ pub(crate) fn unlogged_crash(sandbox: &Sandbox, last: Option<&LifecycleEvent>) -
         let words = std::fs::read_to_string(sandbox.dir.join("stderr")).unwrap_or_default();
         let reason = sandbox.record.reason.clone().unwrap_or_default();
         let detail = format!("{reason}\n{words}").trim().to_owned();
-        LifecycleEvent { time: Timestamp::now(), sandbox: sandbox.name.clone(), kind: LifecycleKind::Crashed, detail }
+        LifecycleEvent {
+            time: Timestamp::now(),
+            sandbox: sandbox.name.clone(),
+            kind: LifecycleKind::Crashed,
+            detail,
+        }
     })
 }
 
@@ -185,14 +195,16 @@ mod tests {
     fn a_follower_misses_nothing_across_rotations_and_the_log_stays_bounded() {
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("log");
-        let (mut log, mut tail) = (Appender { path: path.clone(), open: None }, Tail::<(u32, String)>::new(path));
+        let (mut log, mut tail) =
+            (Appender { path: path.clone(), open: None }, Tail::<(u32, String)>::new(path));
         let mut seen = Vec::new();
         for number in 0..20 {
             log.append(&(number, "x".repeat(1 << 20)));
             seen.extend(tail.read().into_iter().map(|(number, _)| number));
         }
         assert_eq!(seen, (0..20).collect::<Vec<_>>());
-        let size: u64 = dir.path().read_dir().unwrap().map(|file| file.unwrap().metadata().unwrap().len()).sum();
+        let size: u64 =
+            dir.path().read_dir().unwrap().map(|file| file.unwrap().metadata().unwrap().len()).sum();
         assert!(size < 3 * FILE_LIMIT);
     }
 }

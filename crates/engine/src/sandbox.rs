@@ -7,7 +7,9 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use marcot_api::{Backend, Code, Error, History, ImageConfig, Options, Result, SandboxInfo, State, Timestamp};
+use marcot_api::{
+    Backend, Code, Error, History, ImageConfig, Options, Result, SandboxInfo, State, Timestamp,
+};
 use marcot_store::{Catalog, Node, NodeId, SandboxRow, TreeId};
 use serde::{Deserialize, Serialize};
 
@@ -216,7 +218,14 @@ impl Engine {
             Error::new(Code::Unsupported, format!("cannot read the record of sandbox {}: {error}", row.name))
                 .hint("a newer marcot may have written it")
         })?;
-        Ok(Sandbox { dir: self.dir(&row.id), id: row.id, name: row.name, base: row.base, head: row.head, record })
+        Ok(Sandbox {
+            dir: self.dir(&row.id),
+            id: row.id,
+            name: row.name,
+            base: row.base,
+            head: row.head,
+            record,
+        })
     }
 
     /// The sandbox as it is stored, which says that it is live even if its supervisor has died.
@@ -226,7 +235,8 @@ impl Engine {
 
     /// The sandbox as it really is. A disposable one whose supervisor has died is removed on the way.
     pub(crate) fn observe(&self, mut sandbox: Sandbox) -> Result<Option<Sandbox>> {
-        let wants_supervisor = |sandbox: &Sandbox| lifecycle::is_live(sandbox.record.state) || sandbox.record.disposable;
+        let wants_supervisor =
+            |sandbox: &Sandbox| lifecycle::is_live(sandbox.record.state) || sandbox.record.disposable;
         while wants_supervisor(&sandbox) && !sandbox.dir.is_locked() {
             // Its supervisor may have ended in good order since the record was read.
             let Some(mut again) = self.stored(&sandbox.id)? else { return Ok(None) };
@@ -256,7 +266,9 @@ impl Engine {
 
     pub(crate) fn sandboxes(&self) -> Result<Vec<Sandbox>> {
         let rows = self.store()?.read(|catalog| catalog.sandboxes())?;
-        rows.into_iter().filter_map(|row| self.decode(row).and_then(|found| self.observe(found)).transpose()).collect()
+        rows.into_iter()
+            .filter_map(|row| self.decode(row).and_then(|found| self.observe(found)).transpose())
+            .collect()
     }
 
     /// Takes the sandbox's lock, unless it is live.
@@ -305,8 +317,11 @@ impl Patience<'_> {
     pub async fn wait(&mut self) -> Result<()> {
         let waited = self.since.elapsed();
         if waited > HANDOVER {
-            return Err(Error::new(Code::Busy, format!("another process is working on sandbox {}", self.name))
-                .hint("try again when it has finished"));
+            return Err(Error::new(
+                Code::Busy,
+                format!("another process is working on sandbox {}", self.name),
+            )
+            .hint("try again when it has finished"));
         }
         tokio::time::sleep((waited / 4).clamp(Duration::from_millis(1), Duration::from_millis(100))).await;
         Ok(())

@@ -2,7 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use marcot_api::{Backend, Code, Command, Error, History, ImageConfig, OnIdle, Options, Result, Rlimit, Size, State, Text, Update};
+use marcot_api::{
+    Backend, Code, Command, Error, History, ImageConfig, OnIdle, Options, Result, Rlimit, Size, State, Text,
+    Update,
+};
 use marcot_backend::Limits;
 use marcot_protocol::job::{self, Spawn};
 use marcot_protocol::{Setup, Tmpfs, Track};
@@ -64,8 +67,11 @@ fn needing_a_start(options: &Options) -> Vec<&'static str> {
 }
 
 pub(crate) fn files_only(what: &str) -> Error {
-    Error::new(Code::Unsupported, format!("{what} needs memory and processes, and `namespace` keeps files only"))
-        .hint("use --backend vm")
+    Error::new(
+        Code::Unsupported,
+        format!("{what} needs memory and processes, and `namespace` keeps files only"),
+    )
+    .hint("use --backend vm")
 }
 
 /// Checks the options, and settles the backend and the kind of history.
@@ -82,30 +88,52 @@ pub(crate) fn settle(options: &Options) -> Result<(Backend, History)> {
     }
     let require = |holds: bool, problem: &str| if holds { Ok(()) } else { Err(Error::invalid(problem)) };
     let recorded = history != History::Off;
-    require(recorded || options.on_idle != Some(OnIdle::Suspend), "--on-idle suspend needs a --history other than off")?;
-    require(recorded || options.guest_history != Some(true), "--guest-history needs a --history other than off")?;
-    require(options.cpus.is_none_or(|cpus| cpus > 0.0 && cpus <= 4096.0), "--cpus must be above 0, up to 4096")?;
+    require(
+        recorded || options.on_idle != Some(OnIdle::Suspend),
+        "--on-idle suspend needs a --history other than off",
+    )?;
+    require(
+        recorded || options.guest_history != Some(true),
+        "--guest-history needs a --history other than off",
+    )?;
+    require(
+        options.cpus.is_none_or(|cpus| cpus > 0.0 && cpus <= 4096.0),
+        "--cpus must be above 0, up to 4096",
+    )?;
     require(options.memory != Some(Size(0)), "--memory must be above 0")?;
     require(options.disk != Some(Size(0)), "--disk must be above 0")?;
     require(options.pids != Some(0), "--pids-limit must be above 0")?;
-    require(options.labels.keys().all(|key| !key.is_empty() && !key.contains('=')), "a label is KEY or KEY=VALUE")?;
+    require(
+        options.labels.keys().all(|key| !key.is_empty() && !key.contains('=')),
+        "a label is KEY or KEY=VALUE",
+    )?;
     if let Some(dir) = &options.workdir {
-        require(dir.starts_with('/'), &format!("the working directory must be an absolute path, and `{dir}` is not"))?;
+        require(
+            dir.starts_with('/'),
+            &format!("the working directory must be an absolute path, and `{dir}` is not"),
+        )?;
     }
     if let Some(name) = &options.hostname {
         let valid = (1..=MAX_HOSTNAME).contains(&name.len())
             && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte));
-        require(valid, &format!("`{name}` is no host name: use up to {MAX_HOSTNAME} letters, digits, `-` and `.`"))?;
+        require(
+            valid,
+            &format!("`{name}` is no host name: use up to {MAX_HOSTNAME} letters, digits, `-` and `.`"),
+        )?;
     }
     check_env(&options.env)?;
     check_rlimits(&options.rlimits)?;
     tmpfs(options)?;
-    marcot_capture::check_patterns(&options.ignore).map_err(|problem| Error::invalid(problem).context("--ignore"))?;
+    marcot_capture::check_patterns(&options.ignore)
+        .map_err(|problem| Error::invalid(problem).context("--ignore"))?;
     Ok((backend, history))
 }
 
 fn check_env(env: &BTreeMap<String, String>) -> Result<()> {
-    match env.iter().find(|(name, value)| name.is_empty() || name.contains(['=', '\0']) || value.contains('\0')) {
+    match env
+        .iter()
+        .find(|(name, value)| name.is_empty() || name.contains(['=', '\0']) || value.contains('\0'))
+    {
         Some((name, _)) => Err(Error::invalid(format!("{name:?} cannot be an environment variable"))
             .hint("a name is not empty and has no `=`, and neither it nor its value has a NUL")),
         None => Ok(()),
@@ -117,7 +145,8 @@ fn check_rlimits(rlimits: &[Rlimit]) -> Result<()> {
         "as core cpu data fsize locks memlock msgqueue nice nofile nproc rss rtprio rttime sigpending stack";
     for Rlimit { name, soft, hard } in rlimits {
         if !NAMES.split(' ').any(|known| known == name) {
-            return Err(Error::invalid(format!("there is no limit named `{name}`")).hint(format!("use one of: {NAMES}")));
+            return Err(Error::invalid(format!("there is no limit named `{name}`"))
+                .hint(format!("use one of: {NAMES}")));
         }
         if soft.unwrap_or(u64::MAX) > hard.unwrap_or(u64::MAX) {
             return Err(Error::invalid(format!("the soft limit of {name} is above its hard limit")));
@@ -164,14 +193,20 @@ pub(crate) fn main_argv(record: &Record, arguments: Vec<Text>) -> Vec<Text> {
 impl Sandbox {
     pub fn update(&mut self, update: Update) -> Result<()> {
         let (name, record, new) = (&self.name, &mut self.record, update.options);
-        if new.backend.is_some_and(|it| it != record.backend) || new.disk.is_some_and(|it| Some(it) != record.options.disk) {
-            return Err(Error::invalid("a sandbox's --backend and --disk cannot change")
-                .hint(format!("`marcot fork {name} --files` makes one with the same files and other options")));
+        if new.backend.is_some_and(|it| it != record.backend)
+            || new.disk.is_some_and(|it| Some(it) != record.options.disk)
+        {
+            return Err(Error::invalid("a sandbox's --backend and --disk cannot change").hint(format!(
+                "`marcot fork {name} --files` makes one with the same files and other options"
+            )));
         }
         let flags = needing_a_start(&new).join(", ");
         if !flags.is_empty() && !matches!(record.state, State::Stopped | State::Crashed) {
-            return Err(Error::new(Code::InvalidState, format!("{flags} cannot change while {name} is {}", record.state))
-                .hint(format!("`marcot stop {name}` first; its files are kept")));
+            return Err(Error::new(
+                Code::InvalidState,
+                format!("{flags} cannot change while {name} is {}", record.state),
+            )
+            .hint(format!("`marcot stop {name}` first; its files are kept")));
         }
         let mut options = overlay(record.options.clone(), new);
         options.labels.retain(|key, _| !update.remove_labels.contains(key));
@@ -203,11 +238,18 @@ impl Sandbox {
 
     pub fn setup(&self) -> Result<Setup> {
         let (options, machine_id) = (&self.record.options, self.record.machine_id.clone());
-        Ok(Setup { hostname: self.hostname(), machine_id, tmpfs: tmpfs(options)?, pids: options.pids, ..Setup::default() })
+        Ok(Setup {
+            hostname: self.hostname(),
+            machine_id,
+            tmpfs: tmpfs(options)?,
+            pids: options.pids,
+            ..Setup::default()
+        })
     }
 
     pub fn track(&self, captured: bool) -> Option<Track> {
-        (self.record.history != History::Off).then(|| Track { ignore: self.record.options.ignore.clone(), captured })
+        (self.record.history != History::Off)
+            .then(|| Track { ignore: self.record.options.ignore.clone(), captured })
     }
 
     /// The image's configuration, with what this sandbox changes in it but its environment, which may hold keys.
@@ -216,11 +258,19 @@ impl Sandbox {
         if let Some(entrypoint) = options.entrypoint {
             (config.entrypoint, config.cmd) = (entrypoint, Vec::new());
         }
-        ImageConfig { user: options.user.or(config.user), workdir: options.workdir.or(config.workdir), ..config }
+        ImageConfig {
+            user: options.user.or(config.user),
+            workdir: options.workdir.or(config.workdir),
+            ..config
+        }
     }
 
     pub fn user(&self, given: Option<&String>) -> String {
-        given.or(self.record.options.user.as_ref()).or(self.record.config.user.as_ref()).cloned().unwrap_or_default()
+        given
+            .or(self.record.options.user.as_ref())
+            .or(self.record.config.user.as_ref())
+            .cloned()
+            .unwrap_or_default()
     }
 
     /// `path`, with the working directory in front of it unless it is absolute.
@@ -244,14 +294,18 @@ impl Sandbox {
             }
             (argv, _) => argv.iter().map(|word| word.0.clone()).collect(),
         };
-        let mut env = BTreeMap::from([("PATH".into(), DEFAULT_PATH.into()), ("HOSTNAME".into(), self.hostname())]);
+        let mut env =
+            BTreeMap::from([("PATH".into(), DEFAULT_PATH.into()), ("HOSTNAME".into(), self.hostname())]);
         env.extend(command.terminal.map(|_| ("TERM".into(), "xterm".into())));
-        env.extend(config.env.iter().filter_map(|pair| pair.split_once('=')).map(|(k, v)| (k.into(), v.into())));
+        env.extend(
+            config.env.iter().filter_map(|pair| pair.split_once('=')).map(|(k, v)| (k.into(), v.into())),
+        );
         env.extend(options.env.clone().into_iter().chain(command.env.clone()));
         if options.guest_history == Some(true) {
             env.entry("PATH".into()).and_modify(|path| *path = format!("{path}:{GUEST_TOOLS}"));
         }
-        let rlimits: BTreeMap<_, _> = options.rlimits.iter().chain(&command.rlimits).map(|it| (&it.name, it)).collect();
+        let rlimits: BTreeMap<_, _> =
+            options.rlimits.iter().chain(&command.rlimits).map(|it| (&it.name, it)).collect();
         Ok(Spawn {
             id: id.to_owned(),
             argv: argv.into_iter().map(Into::into).collect(),

@@ -24,10 +24,13 @@ impl Engine {
             let layer = Size(tree_size(&sandbox.dir.0));
             sandboxes.push(SandboxSpace { name: sandbox.name, nodes, history: Size(history), layer });
         }
-        let (images, nodes) = store.read(|catalog| Ok((catalog.images()?.len() as u64, catalog.node_count()?)))?;
-        let (store, caches, kernels) = (store.size()?, self.home.cache().size(), tree_size(&self.home.kernels()));
+        let (images, nodes) =
+            store.read(|catalog| Ok((catalog.images()?.len() as u64, catalog.node_count()?)))?;
+        let (store, caches, kernels) =
+            (store.size()?, self.home.cache().size(), tree_size(&self.home.kernels()));
         let total = Size(store + caches + kernels + sandboxes.iter().map(|it| it.layer.0).sum::<u64>());
-        let (store, caches, kernels, free) = (Size(store), Size(caches), Size(kernels), Size(self.free_space()?));
+        let (store, caches, kernels, free) =
+            (Size(store), Size(caches), Size(kernels), Size(self.free_space()?));
         Ok(Space { total, store, caches, kernels, free, images, nodes, sandboxes })
     }
 
@@ -60,8 +63,11 @@ impl Engine {
 
     /// Collects, unless that was done a short while ago.
     pub(crate) fn collect_if_due(&self) -> Result<()> {
-        let stamp = std::fs::File::options().append(true).create(true).open(self.home.root.join("collected"))?;
-        if stamp.metadata()?.modified()?.elapsed().is_ok_and(|age| age < INTERVAL) || stamp.try_lock().is_err() {
+        let stamp =
+            std::fs::File::options().append(true).create(true).open(self.home.root.join("collected"))?;
+        if stamp.metadata()?.modified()?.elapsed().is_ok_and(|age| age < INTERVAL)
+            || stamp.try_lock().is_err()
+        {
             return Ok(());
         }
         stamp.set_modified(SystemTime::now())?;

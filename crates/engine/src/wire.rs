@@ -26,14 +26,21 @@ const MAX_PART: usize = 256 << 20;
 pub(crate) enum Order {
     Api(Request),
     /// The command of `run`. With `remove`, the sandbox goes when it ends.
-    Main { exec: Exec, remove: bool },
+    Main {
+        exec: Exec,
+        remove: bool,
+    },
     /// Makes the head hold all that is in the guest, for a fork; replies with its id.
-    Capture { machine: bool },
+    Capture {
+        machine: bool,
+    },
     /// The first call on the tether, the socket that a supervisor is born with. If the tether closes
     /// before `Keep`, a disposable sandbox is removed.
     Boot,
     /// The second call on the tether: the sandbox outlives its maker, though it may stay disposable.
-    Keep { disposable: bool },
+    Keep {
+        disposable: bool,
+    },
     /// In place of `Boot`: starts a stopped guest for this one order, which nobody else can reach.
     Visit(Box<Order>),
 }
@@ -50,9 +57,8 @@ pub(crate) enum Message {
 impl Message {
     fn data(&mut self) -> Option<&mut Bytes> {
         match self {
-            Message::Input(Input::Data { data }) | Message::Event(Event::Output { data, .. } | Event::Data { data }) => {
-                Some(data)
-            }
+            Message::Input(Input::Data { data })
+            | Message::Event(Event::Output { data, .. } | Event::Data { data }) => Some(data),
             _ => None,
         }
     }
@@ -108,7 +114,8 @@ impl Reader {
     }
 
     async fn part(&mut self, length: u32) -> io::Result<Vec<u8>> {
-        let length = Some(length as usize).filter(|length| *length <= MAX_PART).ok_or(io::ErrorKind::InvalidData)?;
+        let length =
+            Some(length as usize).filter(|length| *length <= MAX_PART).ok_or(io::ErrorKind::InvalidData)?;
         let mut part = Vec::with_capacity(length).limit(length);
         while part.has_remaining_mut() {
             if self.0.read_buf(&mut part).await? == 0 {

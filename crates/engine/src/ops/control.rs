@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use marcot_api::{
-    Code, Error, Kill, LifecycleKind, List, Remove, Request, Restart, Result, SandboxInfo, Sandboxes, Start, State, Stop,
-    Suspend, Update, Wait, Waited,
+    Code, Error, Kill, LifecycleKind, List, Remove, Request, Restart, Result, SandboxInfo, Sandboxes, Start,
+    State, Stop, Suspend, Update, Wait, Waited,
 };
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use serde_json::Value;
@@ -36,8 +36,10 @@ impl Engine {
     async fn ask(&self, name: &str, request: impl Into<Request>, events: &Events) -> Result<Asked> {
         match self.approach(name).await? {
             Approach::Held(sandbox, lock) => Ok(Asked::AtRest(sandbox.into(), lock)),
-            Approach::Live(_, connection) => {
-                let session = Session::start(name, connection, Order::Api(request.into()), Io::step(events).input).await?;
+            Approach::Live(connection) => {
+                let session =
+                    Session::start(name, connection, Order::Api(request.into()), Io::step(events).input)
+                        .await?;
                 session.finish(events).await.map(Asked::Answered)
             }
         }
@@ -59,9 +61,12 @@ impl Engine {
             Ok(asked) => return asked,
             Err(_) => {
                 // The lock proves that the pid was still the supervisor's when the descriptor was opened.
-                let open = |pid| pidfd_open(Pid::from_raw(i32::try_from(pid).ok()?)?, PidfdFlags::empty()).ok();
+                let open =
+                    |pid| pidfd_open(Pid::from_raw(i32::try_from(pid).ok()?)?, PidfdFlags::empty()).ok();
                 let pid = self.sandbox(name)?.record.pid;
-                if let Some(process) = pid.and_then(open).filter(|_| self.sandbox(name).is_ok_and(|it| it.record.pid == pid)) {
+                if let Some(process) =
+                    pid.and_then(open).filter(|_| self.sandbox(name).is_ok_and(|it| it.record.pid == pid))
+                {
                     let _ = pidfd_send_signal(process, Signal::KILL);
                     tokio::time::sleep(Duration::from_secs(1)).await;
                 }
@@ -73,7 +78,9 @@ impl Engine {
     pub(super) fn list(&self, request: &List) -> Result<Sandboxes> {
         let shown = |sandbox: &&Sandbox| {
             let state = sandbox.record.state;
-            let by_state = request.state.map_or(request.all || !matches!(state, State::Stopped | State::Crashed), |it| it == state);
+            let by_state = request
+                .state
+                .map_or(request.all || !matches!(state, State::Stopped | State::Crashed), |it| it == state);
             by_state && request.labels.iter().all(|filter| has_label(sandbox, filter))
         };
         Ok(Sandboxes { sandboxes: self.sandboxes()?.iter().filter(shown).map(Sandbox::info).collect() })
@@ -99,7 +106,9 @@ impl Engine {
                 // Its processes are owed their signal, and its disk is in its machine state.
                 Asked::AtRest(sandbox, lock) if sandbox.record.state == State::Suspended => {
                     self.wake(*sandbox, lock, events).await.map_err(|error| {
-                        error.hint(format!("`marcot kill {name}` drops its processes, and keeps the files of its head"))
+                        error.hint(format!(
+                            "`marcot kill {name}` drops its processes, and keeps the files of its head"
+                        ))
                     })?;
                 }
                 Asked::AtRest(sandbox, _) => return Ok(sandbox.info()),
@@ -126,7 +135,9 @@ impl Engine {
     pub(super) async fn restart(&self, request: Restart, events: &Events) -> Result<SandboxInfo> {
         let Restart { sandbox: name, grace } = request;
         if self.sandbox(&name)?.record.disposable {
-            return Err(Error::invalid(format!("{name} is removed when it stops, so it cannot be restarted")));
+            return Err(Error::invalid(format!(
+                "{name} is removed when it stops, so it cannot be restarted"
+            )));
         }
         self.stop(Stop { sandbox: name.clone(), grace, signal: None }, events).await?;
         self.start(&name, events).await
@@ -156,8 +167,12 @@ impl Engine {
             loop {
                 match self.ask(name, request.clone(), events).await {
                     Ok(Asked::Answered(reply)) => return typed(reply),
-                    Ok(Asked::AtRest(it, _)) => return Ok(Waited { state: it.record.state, exit_code: it.record.exit_code }),
-                    Err(error) if error.code == Code::Interrupted => tokio::time::sleep(Duration::from_millis(20)).await,
+                    Ok(Asked::AtRest(it, _)) => {
+                        return Ok(Waited { state: it.record.state, exit_code: it.record.exit_code });
+                    }
+                    Err(error) if error.code == Code::Interrupted => {
+                        tokio::time::sleep(Duration::from_millis(20)).await
+                    }
                     Err(error) => return Err(error),
                 }
             }

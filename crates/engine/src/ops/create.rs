@@ -1,8 +1,8 @@
 //! Makes sandboxes, from images and from nodes.
 
 use marcot_api::{
-    Backend, Code, Create, Error, Fork, History, ImageConfig, LifecycleKind, MakeDir, NodeFacts, NodeKind, OnIdle, Options,
-    Place, Remove, Request, Result, SandboxInfo, Sandboxes, State, Timestamp,
+    Backend, Code, Create, Error, Fork, History, ImageConfig, LifecycleKind, MakeDir, NodeFacts, NodeKind,
+    OnIdle, Options, Place, Remove, Request, Result, SandboxInfo, Sandboxes, State, Timestamp,
 };
 use marcot_image::Image;
 use marcot_store::{Batch, Editor, Hash, Meta, NewNode, Node, NodeId, SandboxRow, TreeId, check_name};
@@ -35,7 +35,10 @@ pub(super) struct Plan {
 enum Seed {
     /// Each sandbox gets a first node with these files.
     Tree(TreeId),
-    Node { id: NodeId, live: bool },
+    Node {
+        id: NodeId,
+        live: bool,
+    },
 }
 
 /// A node, with the sandbox whose settings its forks inherit.
@@ -55,11 +58,16 @@ fn with_dirs<'a>(batch: &Batch, tree: TreeId, dirs: impl IntoIterator<Item = &'a
         let ends = (1..=path.len()).filter(|end| path.get(*end).is_none_or(|byte| *byte == b'/'));
         for prefix in ends.map(|end| &path[..end]) {
             match editor.get(prefix)? {
-                None => editor.dir(prefix, Meta { mode: if prefix == b"tmp" { 0o1777 } else { 0o755 }, ..Meta::default() })?,
+                None => editor.dir(
+                    prefix,
+                    Meta { mode: if prefix == b"tmp" { 0o1777 } else { 0o755 }, ..Meta::default() },
+                )?,
                 Some(entry) if entry.is_dir() => {}
                 Some(_) => {
                     let prefix = String::from_utf8_lossy(prefix);
-                    return Err(Error::invalid(format!("cannot make the directory {dir}: /{prefix} is a file in the image")));
+                    return Err(Error::invalid(format!(
+                        "cannot make the directory {dir}: /{prefix} is a file in the image"
+                    )));
                 }
             }
         }
@@ -84,7 +92,9 @@ pub(crate) fn root_of(batch: &Batch, image: Hash) -> Result<(Image, TreeId)> {
 }
 
 fn with_default_backend(mut options: Options) -> Result<Options> {
-    if let (None, Some(name)) = (options.backend, std::env::var("MARCOT_BACKEND").ok().filter(|name| !name.is_empty())) {
+    if let (None, Some(name)) =
+        (options.backend, std::env::var("MARCOT_BACKEND").ok().filter(|name| !name.is_empty()))
+    {
         options.backend = Some(name.parse().map_err(|error: Error| error.context("MARCOT_BACKEND"))?);
     }
     Ok(options)
@@ -121,13 +131,18 @@ impl Engine {
         let plan = match (request.image, request.from) {
             (Some(image), None) => {
                 let events = events.clone();
-                self.blocking(move |engine| engine.plan_from_image(image, request.pull, options, &events)).await?
+                self.blocking(move |engine| engine.plan_from_image(image, request.pull, options, &events))
+                    .await?
             }
             (None, Some(from)) => {
                 let mut parent = self.parent(&from, !request.files, events).await?;
                 // Saved memory fits only a machine of the same shape; nothing else is inherited.
-                let shape = parent.sandbox.take().filter(|_| parent.node.machine.is_some() && options.backend != Some(Backend::Namespace));
-                let Options { cpus, memory, disk, .. } = shape.map(|it| it.record.options).unwrap_or_default();
+                let shape = parent
+                    .sandbox
+                    .take()
+                    .filter(|_| parent.node.machine.is_some() && options.backend != Some(Backend::Namespace));
+                let Options { cpus, memory, disk, .. } =
+                    shape.map(|it| it.record.options).unwrap_or_default();
                 let options = spec::overlay(Options { cpus, memory, disk, ..Options::default() }, options);
                 self.plan_from_node(&parent, options, request.files, events)?
             }
@@ -136,7 +151,10 @@ impl Engine {
         if taken {
             self.remove(Remove { sandbox: name.clone(), force: true, purge: false }, events).await?;
         }
-        self.raise(&plan, vec![name], events).await?.pop().ok_or_else(|| Error::internal("no sandbox was made"))
+        self.raise(&plan, vec![name], events)
+            .await?
+            .pop()
+            .ok_or_else(|| Error::internal("no sandbox was made"))
     }
 
     pub(super) async fn fork(&self, request: Fork, events: &Events) -> Result<Sandboxes> {
@@ -147,7 +165,9 @@ impl Engine {
             let parent = request.reference.split(['@', '~']).next().unwrap_or_default();
             format!("{}-{}", parent.chars().take(100).collect::<String>(), random_hex::<2>())
         });
-        let names = request.count.map_or_else(|| vec![stem.clone()], |count| (1..=count).map(|k| format!("{stem}-{k}")).collect());
+        let names = request
+            .count
+            .map_or_else(|| vec![stem.clone()], |count| (1..=count).map(|k| format!("{stem}-{k}")).collect());
         for name in &names {
             // This also clears away a disposable sandbox whose supervisor has died.
             self.lookup(name)?;
@@ -174,7 +194,9 @@ impl Engine {
         sandbox.require_history()?;
         let Record { state, layer, .. } = sandbox.record;
         let head = match layer {
-            Layer::None | Layer::Machine | Layer::Captured(_) if !crate::lifecycle::is_live(state) => sandbox.head.to_string(),
+            Layer::None | Layer::Machine | Layer::Captured(_) if !crate::lifecycle::is_live(state) => {
+                sandbox.head.to_string()
+            }
             _ if state == State::Crashed => sandbox.head.to_string(),
             _ => typed(self.visit(reference, Order::Capture { machine }, Io::step(events)).await?)?,
         };
@@ -182,36 +204,81 @@ impl Engine {
         Ok(Parent { node, sandbox: Some(sandbox), stopped: state == State::Stopped })
     }
 
-    fn plan_from_image(&self, name: String, pull: marcot_api::Pull, options: Options, events: &Events) -> Result<Plan> {
+    fn plan_from_image(
+        &self,
+        name: String,
+        pull: marcot_api::Pull,
+        options: Options,
+        events: &Events,
+    ) -> Result<Plan> {
         let batch = self.store()?.begin()?;
         let image = self.images(events)?.ensure(&batch, &name, pull)?;
         let image_tree = root(&batch, &image)?;
         let mounts = spec::tmpfs(&options)?;
-        let tree = with_dirs(&batch, image_tree, mounts.iter().map(|it| &*it.path).chain(options.workdir.as_deref()))?;
-        Ok(Plan { seed: Seed::Tree(tree), options, image_name: name, config: image.config, image: image.object, image_tree, batch })
+        let tree = with_dirs(
+            &batch,
+            image_tree,
+            mounts.iter().map(|it| &*it.path).chain(options.workdir.as_deref()),
+        )?;
+        Ok(Plan {
+            seed: Seed::Tree(tree),
+            options,
+            image_name: name,
+            config: image.config,
+            image: image.object,
+            image_tree,
+            batch,
+        })
     }
 
-    pub(super) fn plan_from_node(&self, parent: &Parent, options: Options, files: bool, events: &Events) -> Result<Plan> {
+    pub(super) fn plan_from_node(
+        &self,
+        parent: &Parent,
+        options: Options,
+        files: bool,
+        events: &Events,
+    ) -> Result<Plan> {
         let Parent { node, sandbox, stopped } = parent;
         require_runnable(node)?;
         let base = sandbox.as_ref().map(|it| inherited(&it.record, options.backend)).unwrap_or_default();
         let options = with_default_backend(spec::overlay(base, options))?;
         let mut live = node.machine.is_some() && !files && !stopped;
         if live && options.backend == Some(Backend::Namespace) {
-            events.notice(format!("`namespace` forks files only, so the processes of node {} stay behind", short(node.id)));
+            events.notice(format!(
+                "`namespace` forks files only, so the processes of node {} stay behind",
+                short(node.id)
+            ));
             live = false;
         }
         let batch = self.store()?.begin()?;
         let (image, image_tree) = root_of(&batch, node.image)?;
         let maker = sandbox.clone().map_or_else(|| self.stored(&node.sandbox), |it| Ok(Some(it)))?;
-        let image_name = maker.filter(|it| it.record.image_tree == image_tree).map_or(image.id, |it| it.record.image);
-        Ok(Plan { seed: Seed::Node { id: node.id, live }, options, image_name, config: image.config, image: node.image, image_tree, batch })
+        let image_name =
+            maker.filter(|it| it.record.image_tree == image_tree).map_or(image.id, |it| it.record.image);
+        Ok(Plan {
+            seed: Seed::Node { id: node.id, live },
+            options,
+            image_name,
+            config: image.config,
+            image: node.image,
+            image_tree,
+            batch,
+        })
     }
 
     /// Starts one sandbox for each name: all of them, or none.
-    pub(super) async fn raise(&self, plan: &Plan, names: Vec<String>, events: &Events) -> Result<Vec<Tether>> {
+    pub(super) async fn raise(
+        &self,
+        plan: &Plan,
+        names: Vec<String>,
+        events: &Events,
+    ) -> Result<Vec<Tether>> {
         let mut waiting = self.enrol(plan, names)?.into_iter().enumerate();
-        let at_once = if waiting.len() == 1 { 1 } else { std::thread::available_parallelism().map_or(2, |cores| 2 * cores.get()) };
+        let at_once = if waiting.len() == 1 {
+            1
+        } else {
+            std::thread::available_parallelism().map_or(2, |cores| 2 * cores.get())
+        };
         let (mut booting, mut tethers, mut failure) = (JoinSet::new(), Vec::new(), None);
         loop {
             while booting.len() < at_once
@@ -221,7 +288,8 @@ impl Engine {
                 let (engine, events) = (self.clone(), events.clone());
                 let is_fork = matches!(plan.seed, Seed::Node { .. });
                 let workdir = plan.options.workdir.clone().filter(|_| is_fork);
-                booting.spawn(async move { (place, engine.raise_one(sandbox, lock, workdir, &events).await) });
+                booting
+                    .spawn(async move { (place, engine.raise_one(sandbox, lock, workdir, &events).await) });
             }
             match booting.join_next().await.transpose().map_err(Error::internal)? {
                 Some((place, Ok(tether))) => tethers.push((place, tether)),
@@ -239,8 +307,15 @@ impl Engine {
         Err(failure)
     }
 
-    async fn raise_one(&self, sandbox: Sandbox, lock: Lock, workdir: Option<String>, events: &Events) -> Result<Tether> {
-        let (name, tree) = (sandbox.name.clone(), self.store()?.read(|catalog| catalog.node(sandbox.head))?.tree);
+    async fn raise_one(
+        &self,
+        sandbox: Sandbox,
+        lock: Lock,
+        workdir: Option<String>,
+        events: &Events,
+    ) -> Result<Tether> {
+        let (name, tree) =
+            (sandbox.name.clone(), self.store()?.read(|catalog| catalog.node(sandbox.head))?.tree);
         let tether = self.boot(sandbox, lock, events).await?;
         if let Some(dir) = workdir
             && self.store()?.lookup(tree, &self.store()?.resolve(tree, dir.as_bytes(), true)?)?.is_none()
@@ -268,8 +343,18 @@ impl Engine {
                     let (base, layer) = match plan.seed {
                         Seed::Node { id, live } => (id, if live { Layer::Machine } else { Layer::None }),
                         Seed::Tree(tree) => {
-                            let facts = NodeFacts { message: Some(plan.image_name.clone()), ..new_facts(NodeKind::Base, &name) };
-                            let node = NewNode { parents: Vec::new(), tree, image: plan.image, machine: None, sandbox: id.clone(), facts };
+                            let facts = NodeFacts {
+                                message: Some(plan.image_name.clone()),
+                                ..new_facts(NodeKind::Base, &name)
+                            };
+                            let node = NewNode {
+                                parents: Vec::new(),
+                                tree,
+                                image: plan.image,
+                                machine: None,
+                                sandbox: id.clone(),
+                                facts,
+                            };
                             (catalog.add_node(node)?.id, Layer::None)
                         }
                     };
@@ -293,15 +378,19 @@ impl Engine {
                     };
                     let row = SandboxRow { id: id.clone(), name, base, head: base, record: record.encode()? };
                     catalog.add_sandbox(&row)?;
-                    let sandbox = Sandbox { dir: self.dir(id), id: row.id, name: row.name, base, head: base, record };
+                    let sandbox =
+                        Sandbox { dir: self.dir(id), id: row.id, name: row.name, base, head: base, record };
                     sandbox.pin_image(catalog)?;
                     sandboxes.push(sandbox);
                 }
                 self.admit(catalog, &sandboxes.iter().collect::<Vec<_>>()).map(|()| sandboxes)
             })
         })();
-        let sandboxes = enrolled.inspect_err(|_| places.iter().for_each(|(id, lock)| drop(self.dir(id).remove(lock))))?;
-        sandboxes.iter().for_each(|sandbox| Logbook::new(sandbox).event(LifecycleKind::Created, &plan.image_name));
+        let sandboxes =
+            enrolled.inspect_err(|_| places.iter().for_each(|(id, lock)| drop(self.dir(id).remove(lock))))?;
+        sandboxes
+            .iter()
+            .for_each(|sandbox| Logbook::new(sandbox).event(LifecycleKind::Created, &plan.image_name));
         Ok(sandboxes.into_iter().zip(places).map(|(sandbox, (_, lock))| (sandbox, lock)).collect())
     }
 }

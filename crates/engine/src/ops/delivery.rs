@@ -28,7 +28,11 @@ impl Lane {
     fn take(&mut self, offset: u64, mut data: Bytes, limit: u64) -> Bytes {
         let room = if self.head_is_full { 0 } else { limit.div_ceil(2) - self.sent };
         let end = usize::try_from(room).map_or(data.len(), |room| room.min(data.len()));
-        let head = data.split_to((end.saturating_sub(3)..=end).rfind(|end| !data.get(*end).is_some_and(continues_a_character)).unwrap_or(end));
+        let head = data.split_to(
+            (end.saturating_sub(3)..=end)
+                .rfind(|end| !data.get(*end).is_some_and(continues_a_character))
+                .unwrap_or(end),
+        );
         self.sent += head.len() as u64;
         if !data.is_empty() {
             self.head_is_full = true;
@@ -55,11 +59,18 @@ impl Lane {
 
     fn finish(&mut self, stream: Stdio) -> Vec<Event> {
         if self.cut.is_some() {
-            let rest_of_character = self.tail.iter().flat_map(|(_, data)| data).take(3).take_while(|byte| continues_a_character(byte));
+            let rest_of_character = self
+                .tail
+                .iter()
+                .flat_map(|(_, data)| data)
+                .take(3)
+                .take_while(|byte| continues_a_character(byte));
             self.drop_oldest(rest_of_character.count() as u64);
         }
         let gap = self.cut.take().map(|(offset, length)| Event::Gap { offset, length });
-        gap.into_iter().chain(self.tail.drain(..).map(|(offset, data)| Event::Output { stream, offset, data })).collect()
+        gap.into_iter()
+            .chain(self.tail.drain(..).map(|(offset, data)| Event::Output { stream, offset, data }))
+            .collect()
     }
 }
 
@@ -85,7 +96,8 @@ impl Outlet {
     pub fn pass(&mut self, event: Event) -> Option<Event> {
         match (event, self.limit) {
             (Event::Output { stream, offset, data }, Some(limit)) => {
-                let data = Some(self.lane(stream).take(offset, data, limit)).filter(|head| !head.is_empty())?;
+                let data =
+                    Some(self.lane(stream).take(offset, data, limit)).filter(|head| !head.is_empty())?;
                 self.emit(Event::Output { stream, offset, data })
             }
             (event, _) => self.emit(event),
@@ -94,7 +106,9 @@ impl Outlet {
 
     fn emit(&mut self, event: Event) -> Option<Event> {
         match &event {
-            Event::Output { stream, data, .. } if self.collect => self.lane(*stream).collected.extend_from_slice(data),
+            Event::Output { stream, data, .. } if self.collect => {
+                self.lane(*stream).collected.extend_from_slice(data)
+            }
             Event::Gap { length, .. } => {
                 self.lost += length;
                 return Some(event).filter(|_| !self.collect);
@@ -111,8 +125,17 @@ impl Outlet {
     }
 
     pub fn complete(self, result: ExecResult) -> ExecResult {
-        let ((stdout, stdout_base64), (stderr, stderr_base64)) = (twin(self.stdout.collected), twin(self.stderr.collected));
-        ExecResult { stdout, stdout_base64, stderr, stderr_base64, truncated: self.lost > 0, lost_bytes: self.lost, ..result }
+        let ((stdout, stdout_base64), (stderr, stderr_base64)) =
+            (twin(self.stdout.collected), twin(self.stderr.collected));
+        ExecResult {
+            stdout,
+            stdout_base64,
+            stderr,
+            stderr_base64,
+            truncated: self.lost > 0,
+            lost_bytes: self.lost,
+            ..result
+        }
     }
 }
 
@@ -125,7 +148,10 @@ mod tests {
     fn collected(limit: u64, pieces: &[&[u8]]) -> ExecResult {
         let mut outlet = Outlet::new(&Delivery { collect: true, max_output: Some(Size(limit)) });
         for data in pieces {
-            assert_eq!(outlet.pass(Event::Output { stream: Stdio::Stdout, offset: 0, data: data.to_vec().into() }), None);
+            assert_eq!(
+                outlet.pass(Event::Output { stream: Stdio::Stdout, offset: 0, data: data.to_vec().into() }),
+                None
+            );
         }
         assert_eq!(outlet.flush(), []);
         outlet.complete(ExecResult::default())

@@ -33,8 +33,11 @@ pub(crate) fn require_runnable(node: &Node) -> Result<()> {
     if there == here {
         return Ok(());
     }
-    Err(Error::new(Code::Unsupported, format!("node {} was made on {there}, and this host is {here}", short(node.id)))
-        .hint("its files can still be read, with `marcot cat`, `diff` and `export`"))
+    Err(Error::new(
+        Code::Unsupported,
+        format!("node {} was made on {there}, and this host is {here}", short(node.id)),
+    )
+    .hint("its files can still be read, with `marcot cat`, `diff` and `export`"))
 }
 
 /// A file's time. One that no calendar holds becomes the nearest that does.
@@ -70,7 +73,10 @@ pub(crate) fn summarize(store: &Store, from: TreeId, to: TreeId, count: u64) -> 
     const NAMED: usize = 3;
     let mut names = Vec::new();
     let walked = store.diff(from, to, |difference| {
-        names.push(format!("/{}", String::from_utf8_lossy(&difference.path).chars().take(200).collect::<String>()));
+        names.push(format!(
+            "/{}",
+            String::from_utf8_lossy(&difference.path).chars().take(200).collect::<String>()
+        ));
         if names.len() < NAMED { Ok(()) } else { Err(Error::internal("enough")) }
     });
     walked.or_else(|error| if names.len() == NAMED { Ok(()) } else { Err(error) })?;
@@ -80,19 +86,36 @@ pub(crate) fn summarize(store: &Store, from: TreeId, to: TreeId, count: u64) -> 
     })
 }
 
-pub(crate) fn changes(store: &Store, from: TreeId, to: TreeId, paths: &[Vec<u8>], patch: bool) -> Result<Vec<Change>> {
+pub(crate) fn changes(
+    store: &Store,
+    from: TreeId,
+    to: TreeId,
+    paths: &[Vec<u8>],
+    patch: bool,
+) -> Result<Vec<Change>> {
     let (mut changes, mut size) = (Vec::new(), 0);
     store.diff_paths(from, to, paths, |difference| {
         let patch = patch.then(|| store.patch(&difference)).transpose()?;
         let (insertions, deletions) = patch.as_ref().map(|patch| (patch.insertions, patch.deletions)).unzip();
         size += difference.path.len() + 100 + patch.as_ref().map_or(0, |patch| patch.bytes.len());
         if size > MAX_PATCHES {
-            return Err(Error::new(Code::LimitExceeded, format!("the diff is larger than {}", Size(MAX_PATCHES as u64)))
-                .hint("name paths after `--`, or use --name-status"));
+            return Err(Error::new(
+                Code::LimitExceeded,
+                format!("the diff is larger than {}", Size(MAX_PATCHES as u64)),
+            )
+            .hint("name paths after `--`, or use --name-status"));
         }
         let (patch, patch_base64) = patch.map(|patch| twin(patch.bytes)).unzip();
-        let (path, kind, patch_base64) = (guest_path(&difference.path), difference.kind(), patch_base64.flatten());
-        changes.push(Change { path, kind, patch, patch_base64, insertions: insertions.flatten(), deletions: deletions.flatten() });
+        let (path, kind, patch_base64) =
+            (guest_path(&difference.path), difference.kind(), patch_base64.flatten());
+        changes.push(Change {
+            path,
+            kind,
+            patch,
+            patch_base64,
+            insertions: insertions.flatten(),
+            deletions: deletions.flatten(),
+        });
         Ok(())
     })?;
     Ok(changes)

@@ -1,6 +1,8 @@
 //! Tries each thing that marcot needs, for real.
 
-use marcot_api::{Backend, Check, Checks, Command, Create, Delivery, Error, History, Options, Result, Run, Size, Verdict};
+use marcot_api::{
+    Backend, Check, Checks, Command, Create, Delivery, Error, History, Options, Result, Run, Size, Verdict,
+};
 
 use crate::Engine;
 use crate::io::{Events, Io};
@@ -10,7 +12,9 @@ const LOW_SPACE: u64 = 1 << 30;
 fn check(name: &str, outcome: Result<String>) -> Check {
     match outcome {
         Ok(detail) => Check { name: name.into(), verdict: Verdict::Ok, detail, fix: None },
-        Err(error) => Check { name: name.into(), verdict: Verdict::Failed, detail: error.message, fix: error.hint },
+        Err(error) => {
+            Check { name: name.into(), verdict: Verdict::Failed, detail: error.message, fix: error.hint }
+        }
     }
 }
 
@@ -58,7 +62,8 @@ impl Engine {
             self.free_space()
         })();
         let is_low = free.as_ref().is_ok_and(|free| *free < LOW_SPACE);
-        let found = check("home", free.map(|free| format!("{}, with {} free", self.home.root.display(), Size(free))));
+        let found =
+            check("home", free.map(|free| format!("{}, with {} free", self.home.root.display(), Size(free))));
         let fix = Some("free some space, or set MARCOT_HOME to a larger disk".into());
         if is_low { Check { verdict: Verdict::Warning, fix, ..found } } else { found }
     }
@@ -66,7 +71,10 @@ impl Engine {
     async fn try_guest(&self, backend: Backend, events: &Events) -> Result<String> {
         let options = Options { backend: Some(backend), history: Some(History::Files), ..Options::default() };
         let create = Create { image: Some("builtin:busybox".into()), options, ..Create::default() };
-        let command = Command { argv: ["sh", "-c", "echo ok >/doctor && uname -r"].map(Into::into).into(), ..Command::default() };
+        let command = Command {
+            argv: ["sh", "-c", "echo ok >/doctor && uname -r"].map(Into::into).into(),
+            ..Command::default()
+        };
         let output = Delivery { collect: true, max_output: None };
         let result = self.run(Run { create, command, output, ..Run::default() }, Io::step(events)).await?;
         match (result.capture_error, result.exit_code) {

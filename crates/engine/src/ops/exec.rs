@@ -39,16 +39,22 @@ impl Engine {
                 return Ok(ExecResult { sandbox, ..ExecResult::default() });
             }
             tether.discard().await;
-            return Err(not_started(Error::invalid("the image has no default command").hint("give one after the image")));
+            return Err(not_started(
+                Error::invalid("the image has no default command").hint("give one after the image"),
+            ));
         }
         if outlives && !detach {
             tether.keep(false, &events).await.map_err(not_started)?;
         }
         let exec = Exec { sandbox: sandbox.clone(), command, id: None, detach, output: output.clone() };
-        let result = self.deliver(&sandbox, Order::Main { exec, remove: remove && detach }, &output, io).await;
+        let result =
+            self.deliver(&sandbox, Order::Main { exec, remove: remove && detach }, &output, io).await;
         match &result {
             // With --rm it may be gone already.
-            Ok(_) if detach => tether.keep(remove, &events).await.or_else(|error| if remove { Ok(()) } else { Err(error) })?,
+            Ok(_) if detach => tether
+                .keep(remove, &events)
+                .await
+                .or_else(|error| if remove { Ok(()) } else { Err(error) })?,
             _ if outlives && !detach => {}
             _ => tether.discard().await,
         }
@@ -66,7 +72,7 @@ impl Engine {
                     if let Event::Started { .. } = event {
                         started = Some(Started::Yes);
                     }
-                    for event in outlet.pass(event) {
+                    if let Some(event) = outlet.pass(event) {
                         io.events.send(event).await?;
                     }
                 }

@@ -1,6 +1,6 @@
 //! Images and kernels.
 
-use marcot_api::{Commit, Done, Error, ImageInfo, Request, Result};
+use marcot_api::{Commit, Error, ImageInfo, Request, Result};
 use marcot_image::{Image, Images};
 use marcot_kernel::Kernels;
 use serde_json::Value;
@@ -33,7 +33,7 @@ impl Engine {
             R::ImagePush(it) => json(images.push(&it)),
             R::Commit(it) => json(self.commit(&images, &it)),
             R::Login(it) => json(images.login(&it)),
-            R::Logout(it) => json(images.logout(&it).map(|_| Done {})),
+            R::Logout(it) => json(images.logout(&it)),
             R::KernelInstall(it) => json(kernels.install(&it.source)),
             R::KernelList(_) => json(kernels.list().map(listed)),
             R::KernelVerify(_) => json(kernels.verify().map(listed)),

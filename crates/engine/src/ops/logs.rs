@@ -31,7 +31,9 @@ impl Happenings {
         self.sandbox = now.unwrap_or_else(|| self.sandbox.clone());
         let mut events = self.tail.read();
         let told = |kind| self.last.as_ref().is_some_and(|last| last.kind == kind);
-        if events.first().is_some_and(|first| first.kind == LifecycleKind::Crashed) && told(LifecycleKind::Crashed) {
+        if events.first().is_some_and(|first| first.kind == LifecycleKind::Crashed)
+            && told(LifecycleKind::Crashed)
+        {
             events.remove(0);
         }
         let last = events.last().or(self.last.as_ref());
@@ -51,8 +53,19 @@ impl Happenings {
 }
 
 fn as_entry(event: LifecycleEvent) -> LogEntry {
-    let text = if event.detail.is_empty() { format!("{}\n", event.kind) } else { format!("{}: {}\n", event.kind, event.detail) };
-    LogEntry { time: event.time, source: LogSource::Lifecycle, job: None, stream: None, text, text_base64: None }
+    let text = if event.detail.is_empty() {
+        format!("{}\n", event.kind)
+    } else {
+        format!("{}: {}\n", event.kind, event.detail)
+    };
+    LogEntry {
+        time: event.time,
+        source: LogSource::Lifecycle,
+        job: None,
+        stream: None,
+        text,
+        text_base64: None,
+    }
 }
 
 impl Engine {
@@ -61,7 +74,8 @@ impl Engine {
         let (mut output, mut happenings) = (Tail::output(&sandbox.dir), Happenings::new(sandbox));
         let mut tail = request.tail;
         loop {
-            let mut entries: Vec<_> = happenings.read(self)?.into_iter().map(as_entry).chain(output.read()).collect();
+            let mut entries: Vec<_> =
+                happenings.read(self)?.into_iter().map(as_entry).chain(output.read()).collect();
             entries.retain(|entry| request.sources.is_empty() || request.sources.contains(&entry.source));
             entries.sort_by_key(|entry| entry.time);
             let skipped = tail.take().map_or(0, |tail| entries.len().saturating_sub(tail as usize));

@@ -63,14 +63,18 @@ impl Engine {
             | R::Glob(marcot_api::Glob { ref at, .. })
             | R::Grep(marcot_api::Grep { ref at, .. })
             | R::Download(marcot_api::Download { ref at, .. })
-            | R::Upload(marcot_api::Upload { ref at, .. }) => self.visit(&at.sandbox.clone(), Order::Api(request), io).await,
+            | R::Upload(marcot_api::Upload { ref at, .. }) => {
+                self.visit(&at.sandbox.clone(), Order::Api(request), io).await
+            }
             R::Watch(ref it) => self.order(&it.at.sandbox.clone(), Order::Api(request), io).await,
             R::Undo(marcot_api::Undo { ref sandbox, .. })
             | R::Redo(marcot_api::Redo { ref sandbox, .. })
             | R::Checkout(marcot_api::Checkout { ref sandbox, .. })
             | R::Restore(marcot_api::Restore { ref sandbox, .. })
             | R::Revert(marcot_api::Revert { ref sandbox, .. })
-            | R::Merge(marcot_api::Merge { ref sandbox, .. }) => self.visit(&sandbox.clone(), Order::Api(request), io).await,
+            | R::Merge(marcot_api::Merge { ref sandbox, .. }) => {
+                self.visit(&sandbox.clone(), Order::Api(request), io).await
+            }
 
             _ => self.blocking(move |engine| engine.perform_in_store(request, &io)).await,
         }

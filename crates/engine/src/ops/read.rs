@@ -3,8 +3,8 @@
 use std::io::{self, Write};
 
 use marcot_api::{
-    Cat, Changes, Code, Diff, Error, Export, FileInfo, FileKind, FileList, Log, Nodes, Result, Show, Shown, Text, Tree,
-    twin,
+    Cat, Changes, Code, Diff, Error, Export, FileInfo, FileKind, FileList, Log, Nodes, Result, Show, Shown,
+    Text, Tree, twin,
 };
 use marcot_store::{Entry, Kind, Node, Special};
 
@@ -42,7 +42,11 @@ impl Engine {
             let nodes = match (request.reference.as_deref(), request.removed) {
                 (name, true) => catalog.removed(name)?,
                 (None, false) if request.all => catalog.all_nodes()?,
-                (None, false) => return Err(Error::invalid("name a sandbox, a tag or a node").hint("or use --all or --removed")),
+                (None, false) => {
+                    return Err(
+                        Error::invalid("name a sandbox, a tag or a node").hint("or use --all or --removed")
+                    );
+                }
                 (Some(reference), false) if request.all => catalog.family(catalog.resolve(reference)?)?,
                 (Some(reference), false) => catalog.ancestors(&[catalog.resolve(reference)?], limit)?,
             };
@@ -65,7 +69,11 @@ impl Engine {
         };
         // `/bin/ls` means `/usr/bin/ls` where `/bin` is a link.
         let through_links = |path: &Text| store.resolve(to, &path.0, false).ok();
-        let paths: Vec<_> = request.paths.iter().flat_map(|path| through_links(path).into_iter().chain([tree_path(&path.0)])).collect();
+        let paths: Vec<_> = request
+            .paths
+            .iter()
+            .flat_map(|path| through_links(path).into_iter().chain([tree_path(&path.0)]))
+            .collect();
         Ok(Changes { changes: changes(store, from, to, &paths, request.patch)? })
     }
 
@@ -101,7 +109,9 @@ impl Engine {
             }
             entries.extend((depth >= first).then(|| file_info(&path, &entry)));
             if depth < request.depth.unwrap_or(1) {
-                let below = |name: &[u8]| if path.is_empty() { name.to_vec() } else { [&path[..], b"/", name].concat() };
+                let below = |name: &[u8]| {
+                    if path.is_empty() { name.to_vec() } else { [&path[..], b"/", name].concat() }
+                };
                 let children = self.store()?.children(&entry)?.into_iter().rev();
                 pending.extend(children.map(|(name, child)| (below(&name), child, depth + 1)));
             }

@@ -1,6 +1,8 @@
 //! Names nodes, deletes them, and carries them between homes.
 
-use marcot_api::{BundleCreate, BundleInfo, BundleLoad, NodeKind, Request, Result, Snapshot, Tag, TagInfo, Tags};
+use marcot_api::{
+    BundleCreate, BundleInfo, BundleLoad, NodeKind, Request, Result, Snapshot, Tag, TagInfo, Tags,
+};
 use marcot_store::NewNode;
 
 use super::describe::new_facts;
@@ -35,13 +37,23 @@ impl Engine {
         if let Approach::Held(sandbox, _lock) = self.approach(&name).await?
             && sandbox.record.layer == Layer::Machine
         {
-            let facts = marcot_api::NodeFacts { message: request.message, ..new_facts(NodeKind::Snapshot, &name) };
+            let facts =
+                marcot_api::NodeFacts { message: request.message, ..new_facts(NodeKind::Snapshot, &name) };
             let node = self.store()?.write(|catalog| {
                 let marcot_store::Node { id, tree, image, machine, .. } = catalog.node(sandbox.head)?;
-                let node = catalog.add_node(NewNode { parents: vec![id], tree, image, machine, sandbox: sandbox.id.clone(), facts })?;
+                let node = catalog.add_node(NewNode {
+                    parents: vec![id],
+                    tree,
+                    image,
+                    machine,
+                    sandbox: sandbox.id.clone(),
+                    facts,
+                })?;
                 catalog.set_head(&sandbox.id, node.id).map(|()| node)
             })?;
-            return self.blocking(move |engine| engine.store()?.sync().and_then(|()| engine.describe(&node))).await;
+            return self
+                .blocking(move |engine| engine.store()?.sync().and_then(|()| engine.describe(&node)))
+                .await;
         }
         if request.machine && self.sandbox(&name)?.record.backend != marcot_api::Backend::Vm {
             return Err(spec::files_only("snapshot --machine"));
@@ -57,7 +69,9 @@ impl Engine {
         let loaded = self.store()?.bundle_load(request)?;
         if loaded.untrusted_machines > 0 {
             let count = loaded.untrusted_machines;
-            events.notice(format!("{count} nodes came without their machine state; --trust-machine takes it too"));
+            events.notice(format!(
+                "{count} nodes came without their machine state; --trust-machine takes it too"
+            ));
         }
         Ok(loaded.info)
     }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use marcot_api::{
-    Bisect, Bisected, Code, Command, Delivery, Error, Exec, ExecResult, History, Merge, OnIdle, Options, Request, Result,
-    Size, Span, Tournament, TournamentResult, Trial,
+    Bisect, Bisected, Code, Command, Delivery, Error, Exec, ExecResult, History, Merge, OnIdle, Options,
+    Request, Result, Size, Span, Tournament, TournamentResult, Trial,
 };
 use marcot_store::Node;
 use tokio::sync::Semaphore;
@@ -36,28 +36,53 @@ fn passes(result: &ExecResult) -> bool {
 
 impl Engine {
     /// Runs a script in a fork, which is gone afterwards. If `keep`, its nodes go to the parent's sandbox.
-    async fn try_out(&self, parent: &Parent, script: &Script, keep: bool, events: &Events) -> Result<ExecResult> {
+    async fn try_out(
+        &self,
+        parent: &Parent,
+        script: &Script,
+        keep: bool,
+        events: &Events,
+    ) -> Result<ExecResult> {
         let inherited = parent.sandbox.as_ref().map(|sandbox| sandbox.record.history);
         let history = match inherited {
             _ if !keep => Some(History::Off),
-            Some(History::Manual | History::Off) => Some(if parent.node.machine.is_some() { History::Machine } else { History::Files }),
+            Some(History::Manual | History::Off) => {
+                Some(if parent.node.machine.is_some() { History::Machine } else { History::Files })
+            }
             _ => None,
         };
         let (never, guest_history) = (Some(Span::default()), Some(false));
-        let options = Options { history, guest_history, idle_timeout: never, max_duration: never, on_idle: Some(OnIdle::Stop), ..Options::default() };
+        let options = Options {
+            history,
+            guest_history,
+            idle_timeout: never,
+            max_duration: never,
+            on_idle: Some(OnIdle::Stop),
+            ..Options::default()
+        };
         let plan = self.plan_from_node(parent, options, false, events)?;
         let name = format!("trial-{}", random_hex::<4>());
-        let tether = self.raise(&plan, vec![name.clone()], events).await?.pop().ok_or_else(|| Error::internal("no fork"))?;
+        let tether = self
+            .raise(&plan, vec![name.clone()], events)
+            .await?
+            .pop()
+            .ok_or_else(|| Error::internal("no fork"))?;
         drop(plan);
 
         let argv = vec!["/bin/sh".into(), "-c".into(), script.line.as_str().into()];
         let command = Command { argv, timeout: Some(script.timeout), ..Command::default() };
         let output = Delivery { collect: true, max_output: Some(Size(4 << 10)) };
-        let result = self.exec(Exec { sandbox: name, command, output, ..Exec::default() }, Io::step(events)).await;
+        let result =
+            self.exec(Exec { sandbox: name, command, output, ..Exec::default() }, Io::step(events)).await;
         let (id, base) = (tether.sandbox.id.clone(), tether.sandbox.base);
         let adopted = parent.sandbox.as_ref().filter(|_| keep).map_or(Ok(()), |owner| {
             self.store()?.write(|catalog| {
-                let made: Vec<_> = catalog.family(base)?.iter().filter(|node| node.sandbox == id).map(|node| node.id).collect();
+                let made: Vec<_> = catalog
+                    .family(base)?
+                    .iter()
+                    .filter(|node| node.sandbox == id)
+                    .map(|node| node.id)
+                    .collect();
                 catalog.adopt(&made, &owner.id)
             })
         });
@@ -65,17 +90,34 @@ impl Engine {
         adopted.and(result)
     }
 
-    async fn trial(&self, parent: &Parent, candidate: Script, test: &Script, events: &Events) -> Result<Trial> {
-        let mut trial = Trial { command: candidate.line.clone(), node: None, exit_code: None, timed_out: false, test_exit_code: None, passed: false, output: String::new() };
+    async fn trial(
+        &self,
+        parent: &Parent,
+        candidate: Script,
+        test: &Script,
+        events: &Events,
+    ) -> Result<Trial> {
+        let mut trial = Trial {
+            command: candidate.line.clone(),
+            node: None,
+            exit_code: None,
+            timed_out: false,
+            test_exit_code: None,
+            passed: false,
+            output: String::new(),
+        };
         let judged: Result<()> = async {
             let ran = self.try_out(parent, &candidate, true, events).await?;
-            (trial.exit_code, trial.timed_out, trial.output) = (ran.exit_code, ran.timed_out, ran.stdout + &ran.stderr);
-            let node = ran.node.ok_or_else(|| ran.capture_error.unwrap_or_else(|| Error::internal("no node")))?;
+            (trial.exit_code, trial.timed_out, trial.output) =
+                (ran.exit_code, ran.timed_out, ran.stdout + &ran.stderr);
+            let node =
+                ran.node.ok_or_else(|| ran.capture_error.unwrap_or_else(|| Error::internal("no node")))?;
             trial.node = Some(node.clone());
             if !ran.timed_out {
                 let result = Parent { node: self.node(&node)?, stopped: false, ..parent.clone() };
                 let tested = self.try_out(&result, test, false, events).await?;
-                (trial.test_exit_code, trial.timed_out, trial.passed) = (tested.exit_code, tested.timed_out, passes(&tested));
+                (trial.test_exit_code, trial.timed_out, trial.passed) =
+                    (tested.exit_code, tested.timed_out, passes(&tested));
                 trial.output = tested.stdout + &tested.stderr;
             }
             Ok(())
@@ -92,7 +134,9 @@ impl Engine {
 
     pub(super) async fn tournament(&self, request: Tournament, events: &Events) -> Result<TournamentResult> {
         if !(1..=MAX_CANDIDATES).contains(&request.candidates.len()) || request.parallel == Some(0) {
-            return Err(Error::invalid(format!("a tournament has 1 to {MAX_CANDIDATES} candidates, at least one at a time")));
+            return Err(Error::invalid(format!(
+                "a tournament has 1 to {MAX_CANDIDATES} candidates, at least one at a time"
+            )));
         }
         if let Some(name) = &request.apply {
             self.sandbox(name)?.require_history()?;
@@ -102,7 +146,8 @@ impl Engine {
         let places = Arc::new(Semaphore::new(request.parallel.unwrap_or(DEFAULT_PARALLEL) as usize));
         let mut running = JoinSet::new();
         for (index, line) in (0..).zip(request.candidates) {
-            let (engine, parent, events, places) = (self.clone(), parent.clone(), events.clone(), places.clone());
+            let (engine, parent, events, places) =
+                (self.clone(), parent.clone(), events.clone(), places.clone());
             let test = Script { line: request.test.clone(), timeout };
             running.spawn(async move {
                 let _place = places.acquire().await;
@@ -111,12 +156,19 @@ impl Engine {
         }
         let trials: BTreeMap<u32, _> = running.join_all().await.into_iter().collect();
         let candidates = trials.into_values().collect::<Result<Vec<_>>>()?;
-        let (winner, node) = (0..).zip(&candidates).find_map(|(index, it)| Some((index, it.node.clone().filter(|_| it.passed)?))).unzip();
+        let (winner, node) = (0..)
+            .zip(&candidates)
+            .find_map(|(index, it)| Some((index, it.node.clone().filter(|_| it.passed)?)))
+            .unzip();
         let mut applied = None;
         if let (Some(sandbox), Some(reference)) = (request.apply, node.clone()) {
             let context = format!("node {} won, but cannot be applied", short(&reference));
             let merge = Request::Merge(Merge { sandbox: sandbox.clone(), reference, ..Merge::default() });
-            applied = Some(typed(self.visit(&sandbox, Order::Api(merge), Io::step(events)).await.map_err(|error| error.context(context))?)?);
+            applied = Some(typed(
+                self.visit(&sandbox, Order::Api(merge), Io::step(events))
+                    .await
+                    .map_err(|error| error.context(context))?,
+            )?);
         }
         Ok(TournamentResult { winner, node, candidates, applied })
     }
@@ -125,13 +177,17 @@ impl Engine {
     fn suspects(&self, bad: &Node, good: Option<&str>) -> Result<Vec<Node>> {
         let good = good.map(|reference| self.node(reference)).transpose()?.map(|node| node.id);
         let mut line = vec![bad.clone()];
-        while let Some(parent) = line.last().filter(|node| Some(node.id) != good).and_then(|node| node.parents.first().copied()) {
+        while let Some(parent) =
+            line.last().filter(|node| Some(node.id) != good).and_then(|node| node.parents.first().copied())
+        {
             line.push(self.store()?.read(|catalog| catalog.node(parent))?);
         }
         match good {
-            Some(good) if line.last().is_none_or(|node| node.id != good) => {
-                Err(Error::invalid(format!("node {} is not among the first parents of {}", short(good), short(bad.id))))
-            }
+            Some(good) if line.last().is_none_or(|node| node.id != good) => Err(Error::invalid(format!(
+                "node {} is not among the first parents of {}",
+                short(good),
+                short(bad.id)
+            ))),
             _ => Ok(line),
         }
     }
@@ -142,7 +198,8 @@ impl Engine {
         let test = Script { line: request.test, timeout: request.timeout.unwrap_or(DEFAULT_TIMEOUT) };
         let mut search = Search { verdicts: vec![None; line.len()] };
         while let Some(index) = search.next(request.good.is_some()) {
-            let at = Parent { node: line[index].clone(), stopped: parent.stopped && index == 0, ..parent.clone() };
+            let at =
+                Parent { node: line[index].clone(), stopped: parent.stopped && index == 0, ..parent.clone() };
             let result = self.try_out(&at, &test, false, events).await?;
             let (verdict, word) = match result.exit_code {
                 Some(0) => (Verdict::Good, "passes"),
@@ -192,12 +249,20 @@ impl Search {
         let (untested, oldest) = (|index: &usize| self.verdicts[*index].is_none(), self.verdicts.len() - 1);
         match (self.verdicts[0], self.bounds()) {
             (None, _) => Some(0),
-            (_, Some((bad, good))) => (bad + 1..good).filter(untested).min_by_key(|index| index.abs_diff((bad + good) / 2)),
+            (_, Some((bad, good))) => {
+                (bad + 1..good).filter(untested).min_by_key(|index| index.abs_diff((bad + good) / 2))
+            }
             // The oldest nodes may fail too, since the test's files came later. So look back in growing
             // strides for one that passes, and then at all that are left.
             (Some(Verdict::Bad), None) => {
-                let strides = std::iter::successors(Some(1), |stride| Some(stride * 2)).take_while(|index| *index < oldest);
-                oldest_should_pass.then_some(oldest).into_iter().chain(strides).chain((1..=oldest).rev()).find(untested)
+                let strides = std::iter::successors(Some(1), |stride| Some(stride * 2))
+                    .take_while(|index| *index < oldest);
+                oldest_should_pass
+                    .then_some(oldest)
+                    .into_iter()
+                    .chain(strides)
+                    .chain((1..=oldest).rev())
+                    .find(untested)
             }
             _ => None,
         }

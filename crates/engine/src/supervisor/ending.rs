@@ -19,10 +19,18 @@ const DEFAULT_GRACE: Duration = Duration::from_secs(10);
 const PATIENCE: Duration = Duration::from_secs(20);
 
 pub(super) enum Ending {
-    Stop { signal: Option<Signal>, grace: Option<Duration>, reason: Option<String> },
+    Stop {
+        signal: Option<Signal>,
+        grace: Option<Duration>,
+        reason: Option<String>,
+    },
     Kill,
-    Suspend { reason: Option<String> },
-    Remove { purge: bool },
+    Suspend {
+        reason: Option<String>,
+    },
+    Remove {
+        purge: bool,
+    },
     /// The maker of a disposable sandbox is done with it, or has died.
     Discard,
     Crash(String),
@@ -118,8 +126,10 @@ impl Supervisor {
         let rest = |state, reason| Rest { state, layer, reason: Some(reason), warning: None };
         let rest = match ending {
             Ending::Stop { signal, grace, reason } => {
-                let image = self.sandbox().record.config.stop_signal.as_ref().and_then(|name| name.parse().ok());
-                self.wind_down(signal.or(image).unwrap_or(Signal::TERM), grace.unwrap_or(DEFAULT_GRACE)).await;
+                let image =
+                    self.sandbox().record.config.stop_signal.as_ref().and_then(|name| name.parse().ok());
+                self.wind_down(signal.or(image).unwrap_or(Signal::TERM), grace.unwrap_or(DEFAULT_GRACE))
+                    .await;
                 Rest { reason, ..self.halt(true, !removed).await }
             }
             Ending::Kill | Ending::Remove { .. } => {
@@ -134,7 +144,9 @@ impl Supervisor {
                 return Err(Error::invalid("a sandbox that is removed when it ends cannot be suspended"));
             }
             Ending::Suspend { reason } => Rest { reason, ..self.suspend().await? },
-            Ending::Crash(how) => rest(lifecycle::next(self.state(), Trigger::Died).unwrap_or(State::Crashed), how),
+            Ending::Crash(how) => {
+                rest(lifecycle::next(self.state(), Trigger::Died).unwrap_or(State::Crashed), how)
+            }
             Ending::Failed(why) if layer == Layer::Machine => rest(State::Suspended, why),
             Ending::Failed(why) => rest(State::Stopped, why),
         };
@@ -191,7 +203,8 @@ impl Supervisor {
         let (mut layer, mut warning) = (Layer::Kept, None);
         // With nothing to capture or keep, a capture that is under way need not be waited for.
         let mut timeline = if capture || keep { Some(self.timeline.lock().await) } else { None };
-        if let Some(timeline) = timeline.as_mut().filter(|_| capture && self.sandbox().record.is_automatic()) {
+        if let Some(timeline) = timeline.as_mut().filter(|_| capture && self.sandbox().record.is_automatic())
+        {
             let depth = if keep { Depth::Usual } else { Depth::Files };
             match self.record(timeline, Note { depth, ..Note::changes() }).await {
                 Ok(_) => layer = Layer::Captured(timeline.seen),
@@ -216,7 +229,12 @@ impl Supervisor {
         let state = self.sandbox().allow(Trigger::Suspend)?;
         self.resume().await?;
         let mut timeline = self.timeline.lock().await;
-        let note = Note { always: true, depth: Depth::Last, message: Some("suspended".into()), ..Note::of(NodeKind::Changes) };
+        let note = Note {
+            always: true,
+            depth: Depth::Last,
+            message: Some("suspended".into()),
+            ..Note::of(NodeKind::Changes)
+        };
         self.record(&mut timeline, note).await?;
         self.sandbox().record.state = State::Stopping;
         // From here on the head is all there is of it, even if this process dies.

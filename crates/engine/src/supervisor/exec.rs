@@ -5,8 +5,8 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use marcot_api::{
-    Attach, Code, Error, Event, Exec, ExecResult, History, Input, LifecycleKind, NodeKind, Result, Signal, Span,
-    Started, State, Stdio, Timestamp, shell_words,
+    Attach, Code, Error, Event, Exec, ExecResult, History, Input, LifecycleKind, NodeKind, Result, Signal,
+    Span, Started, State, Stdio, Timestamp, shell_words,
 };
 use marcot_backend::agent::{lost, refused};
 use marcot_protocol::job::{Exit, JobInput, JobOutput, JobSummary, Window};
@@ -29,7 +29,9 @@ const MAX_ID: usize = 128;
 pub(super) enum Role {
     Plain,
     /// The command of `run`. With `remove`, the sandbox goes when it ends.
-    Main { remove: bool },
+    Main {
+        remove: bool,
+    },
 }
 
 /// What the task that sees a job to its end has to know.
@@ -56,12 +58,15 @@ fn abridged<'a>(argv: impl Iterator<Item = &'a [u8]>) -> Vec<String> {
 
 impl Supervisor {
     pub(super) async fn exec(self: &Arc<Self>, request: Exec, role: Role, io: Io) -> Result<ExecResult> {
-        let (reader, is_new) = self.start_job(&request, role, &io).await.map_err(|error| error.started(Started::No))?;
+        let (reader, is_new) =
+            self.start_job(&request, role, &io).await.map_err(|error| error.started(Started::No))?;
         let job = reader.job.clone();
         if request.detach {
             return match job.ended_at().filter(|_| !is_new) {
                 Some(_) => job.outcome().await,
-                None => Ok(ExecResult { sandbox: request.sandbox, job: job.id.clone(), ..ExecResult::default() }),
+                None => {
+                    Ok(ExecResult { sandbox: request.sandbox, job: job.id.clone(), ..ExecResult::default() })
+                }
             };
         }
         // A repeated request sends its stdin again from the start, which the command must not read twice.
@@ -89,7 +94,11 @@ impl Supervisor {
     pub(super) async fn signal(&self, id: &str, signal: Signal) -> Result<()> {
         let job = self.jobs.require(id)?;
         self.usable()?;
-        let request = Request::Signal { job: job.id.clone(), signal: signal.number().into(), all: signal == Signal::KILL };
+        let request = Request::Signal {
+            job: job.id.clone(),
+            signal: signal.number().into(),
+            all: signal == Signal::KILL,
+        };
         self.ask(&request).await.map_err(|error| match error.code {
             Code::NotFound => Error::new(Code::InvalidState, format!("job {id} has already ended")),
             _ => error,
@@ -101,7 +110,9 @@ impl Supervisor {
         let Exec { command, detach, .. } = request;
         let id = request.id.clone().unwrap_or_else(random_hex::<6>);
         if id.is_empty() || id.len() > MAX_ID || id.chars().any(|c| c.is_control() || c.is_whitespace()) {
-            return Err(Error::invalid(format!("{id:?} cannot be a job's id: use up to {MAX_ID} bytes, without spaces")));
+            return Err(Error::invalid(format!(
+                "{id:?} cannot be a job's id: use up to {MAX_ID} bytes, without spaces"
+            )));
         }
         let digest = request.id.as_ref().map(|_| {
             let identity = (&command.argv, command.shell, &command.env, &command.user, &command.workdir);
@@ -111,14 +122,20 @@ impl Supervisor {
         let mut timeline = self.timeline.lock().await;
         if let Some(job) = self.jobs.get(&id) {
             if job.digest != digest {
-                return Err(Error::new(Code::Conflict, format!("job {id} is another command: {}", shell_words(&job.command)))
-                    .hint("choose a new id"));
+                return Err(Error::new(
+                    Code::Conflict,
+                    format!("job {id} is another command: {}", shell_words(&job.command)),
+                )
+                .hint("choose a new id"));
             }
             return Ok((Reader::new(job, 0), false));
         }
         self.usable()?;
         if self.jobs.running().len() >= MAX_RUNNING {
-            return Err(Error::new(Code::LimitExceeded, format!("{MAX_RUNNING} jobs are running in this sandbox")));
+            return Err(Error::new(
+                Code::LimitExceeded,
+                format!("{MAX_RUNNING} jobs are running in this sandbox"),
+            ));
         }
         let spawn = self.sandbox().spawn(&id, command)?;
         let history = self.sandbox().record.history;
@@ -144,11 +161,14 @@ impl Supervisor {
             self.jobs.note(&job.entry()).map_err(|error| error.context("cannot note the job's id"))?;
         }
         timeline.untouched = false;
-        let output = self.connect_job(&job, guest.agent().open(&Request::Spawn(spawn)).await).await.inspect_err(|error| {
-            if job.durable && error.started == Some(Started::No) {
-                let _ = self.jobs.note(&Entry { void: true, ..job.entry() });
-            }
-        })?;
+        let output = self
+            .connect_job(&job, guest.agent().open(&Request::Spawn(spawn)).await)
+            .await
+            .inspect_err(|error| {
+                if job.durable && error.started == Some(Started::No) {
+                    let _ = self.jobs.note(&Entry { void: true, ..job.entry() });
+                }
+            })?;
         let reader = Reader::new(job.clone(), 0);
         self.log.event(LifecycleKind::JobStarted, format!("{id}: {}", shell_words(&job.command)));
         if let Role::Main { .. } = role {
@@ -159,21 +179,29 @@ impl Supervisor {
         // Under machine history a job in the background is a change in itself, which can be gone back to.
         let mut first_node = None;
         if *detach && history == History::Machine {
-            let note = Note { command: Some(job.command.clone()), job: Some(id), ..Note::of(NodeKind::Command) };
+            let note =
+                Note { command: Some(job.command.clone()), job: Some(id), ..Note::of(NodeKind::Command) };
             match self.record(&mut timeline, note).await {
                 Ok(node) => first_node = node.map(|node| node.id.to_string()),
-                Err(error) => io.events.notice(format!("the job has started, but no node holds it yet: {error}")),
+                Err(error) => {
+                    io.events.notice(format!("the job has started, but no node holds it yet: {error}"))
+                }
             }
         }
         let timeout = command.timeout.map(|span| span.0).filter(|timeout| !timeout.is_zero());
-        tokio::spawn(self.clone().see_to(job, output, Charge { role, timeout, generation: timeline.generation, first_node }));
+        tokio::spawn(self.clone().see_to(
+            job,
+            output,
+            Charge { role, timeout, generation: timeline.generation, first_node },
+        ));
         Ok((reader, true))
     }
 
     /// Waits for the agent's word that the job runs, and enters it in the table.
     async fn connect_job(&self, job: &Arc<Job>, stream: std::io::Result<Stream>) -> Result<Receiver> {
         let Stream { tx, mut rx } = stream.map_err(|error| lost(error).started(Started::No))?;
-        let answer = rx.message::<Outcome<u32>>().await.map_err(|error| lost(error).started(Started::Unknown))?;
+        let answer =
+            rx.message::<Outcome<u32>>().await.map_err(|error| lost(error).started(Started::Unknown))?;
         answer.map_err(|failure| refused(failure).started(Started::No))?;
         *job.stdin.lock().await = Some(tx);
         self.jobs.insert(job.clone());
@@ -184,7 +212,10 @@ impl Supervisor {
     pub(super) async fn revive_jobs(self: &Arc<Self>, timeline: &Timeline) -> Result<()> {
         for summary in self.ask::<Vec<JobSummary>>(&Request::Jobs).await?.into_iter().take(MAX_RUNNING) {
             if summary.id.len() > MAX_ID {
-                return Err(refused(marcot_protocol::Failure::new(Cause::Invalid, "the guest made up a job")));
+                return Err(refused(marcot_protocol::Failure::new(
+                    Cause::Invalid,
+                    "the guest made up a job",
+                )));
             }
             let known = self.jobs.get(&summary.id);
             let job = Arc::new(Job {
@@ -194,13 +225,21 @@ impl Supervisor {
                 takes_stdin: summary.stdin,
                 ..Job::new(summary.id, abridged(summary.argv.iter().map(|word| &word[..])))
             });
-            let output = self.connect_job(&job, self.machine()?.agent().open(&Request::Attach(job.id.clone())).await).await?;
+            let output = self
+                .connect_job(&job, self.machine()?.agent().open(&Request::Attach(job.id.clone())).await)
+                .await?;
             let is_main = self.sandbox().record.main.as_ref() == Some(&job.id);
             if is_main {
                 self.sandbox().record.exit_code = None;
             }
-            let role = if is_main { Role::Main { remove: self.sandbox().record.disposable } } else { Role::Plain };
-            let charge = Charge { role, timeout: None, generation: timeline.generation, first_node: Some(String::new()) };
+            let role =
+                if is_main { Role::Main { remove: self.sandbox().record.disposable } } else { Role::Plain };
+            let charge = Charge {
+                role,
+                timeout: None,
+                generation: timeline.generation,
+                first_node: Some(String::new()),
+            };
             tokio::spawn(self.clone().see_to(job, output, charge));
         }
         Ok(())
@@ -209,7 +248,11 @@ impl Supervisor {
     /// Sends a job's output to a client, and its input to the job, until the job has ended.
     async fn follow(&self, mut reader: Reader, io: Io, takes_data: bool) -> Result<()> {
         let (job, Io { mut input, events }) = (reader.job.clone(), io);
-        let started = Event::Started { sandbox: self.sandbox().name.clone(), job: job.id.clone(), terminal: job.terminal };
+        let started = Event::Started {
+            sandbox: self.sandbox().name.clone(),
+            job: job.id.clone(),
+            terminal: job.terminal,
+        };
         events.send(started).await?;
         let send = async {
             while let Some(event) = reader.next().await {
@@ -293,7 +336,9 @@ impl Supervisor {
         };
         job.progress.send_modify(|progress| progress.silent = true);
         let outcome = match exit {
-            Ok(exit) => Ok(self.conclude(&job, self.result(&job, exit, expired, start.elapsed()), &charge).await),
+            Ok(exit) => {
+                Ok(self.conclude(&job, self.result(&job, exit, expired, start.elapsed()), &charge).await)
+            }
             Err(error) => Err(error),
         };
 
@@ -343,11 +388,14 @@ impl Supervisor {
         let has_node = charge.first_node.is_some();
         result.node = charge.first_node.clone().filter(|node| !node.is_empty());
         // A move of the head has ended it; or it ends in the shadow of a command, whose node will show that.
-        if timeline.generation != charge.generation || (has_node && self.jobs.running().iter().any(|job| job.is_foreground())) {
+        if timeline.generation != charge.generation
+            || (has_node && self.jobs.running().iter().any(|job| job.is_foreground()))
+        {
             return result;
         }
         // Nobody can go back to the processes of a sandbox that is about to be removed.
-        let is_last = self.sandbox().record.disposable && (charge.role != Role::Plain || self.state() == State::Stopping);
+        let is_last = self.sandbox().record.disposable
+            && (charge.role != Role::Plain || self.state() == State::Stopping);
         let note = Note {
             always: !has_node,
             depth: if is_last { Depth::Files } else { Depth::Usual },

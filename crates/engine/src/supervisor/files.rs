@@ -3,8 +3,8 @@
 use std::time::Instant;
 
 use marcot_api::{
-    Code, Done, Error, Event, FileChange, FileInfo, FileKind, FileList, GuestPath, Input, LineMatch, Matches, NodeKind,
-    Place, Recorded, Request, Result, WatchKind, Written, twin,
+    Code, Done, Error, Event, FileChange, FileInfo, FileKind, FileList, GuestPath, Input, LineMatch, Matches,
+    NodeKind, Place, Recorded, Request, Result, WatchKind, Written, twin,
 };
 use marcot_backend::agent::{lost, refused};
 use marcot_protocol::file::{ChangeKind, Condition, Entry, FileOp, FileOutput, FileRequest, UploadEnd};
@@ -82,52 +82,76 @@ impl Supervisor {
         let unanswered = || Error::new(Code::GuestFailed, "the guest's answer is incomplete");
         let limit = |given: Option<u32>| given.unwrap_or(DEFAULT_LIMIT).min(MAX_ENTRIES);
         match request {
-            Request::ReadFile(it) => {
-                json(self.look(&it.at, FileOp::Read { offset: it.offset, length: it.length }, 0, io).await.map(done))
-            }
-            Request::StatFile(it) => {
-                json(self.look(&it.at, FileOp::Stat { follow: it.follow }, 1, io).await?.entries.pop().ok_or_else(unanswered))
-            }
-            Request::ListFiles(it) => {
-                json(self.look(&it.at, FileOp::List { depth: it.depth.unwrap_or(1) }, MAX_ENTRIES, io).await.map(list))
-            }
+            Request::ReadFile(it) => json(
+                self.look(&it.at, FileOp::Read { offset: it.offset, length: it.length }, 0, io)
+                    .await
+                    .map(done),
+            ),
+            Request::StatFile(it) => json(
+                self.look(&it.at, FileOp::Stat { follow: it.follow }, 1, io)
+                    .await?
+                    .entries
+                    .pop()
+                    .ok_or_else(unanswered),
+            ),
+            Request::ListFiles(it) => json(
+                self.look(&it.at, FileOp::List { depth: it.depth.unwrap_or(1) }, MAX_ENTRIES, io)
+                    .await
+                    .map(list),
+            ),
             Request::Glob(it) => {
                 let op = FileOp::Glob { pattern: it.pattern, limit: limit(it.limit) + 1 };
                 json(self.look(&it.at, op, limit(it.limit), io).await.map(list))
             }
             Request::Grep(it) => {
-                let (pattern, literal, ignore_case, include) = (it.pattern, it.literal, it.ignore_case, it.include);
+                let (pattern, literal, ignore_case, include) =
+                    (it.pattern, it.literal, it.ignore_case, it.include);
                 let op = FileOp::Grep { pattern, literal, ignore_case, include, limit: limit(it.limit) + 1 };
                 let found = self.look(&it.at, op, limit(it.limit), io).await?;
                 json(Ok(Matches { matches: found.matches, truncated: found.truncated }))
             }
-            Request::Watch(it) => json(self.look(&it.at, FileOp::Watch { recursive: it.recursive }, 0, io).await.map(done)),
+            Request::Watch(it) => {
+                json(self.look(&it.at, FileOp::Watch { recursive: it.recursive }, 0, io).await.map(done))
+            }
             Request::Download(it) => {
                 let path = self.sandbox().absolute(&it.at.path.0);
-                let last = path.rsplit(|byte| *byte == b'/').find(|name| !name.is_empty()).filter(|name| *name != b"..");
+                let last = path
+                    .rsplit(|byte| *byte == b'/')
+                    .find(|name| !name.is_empty())
+                    .filter(|name| *name != b"..");
                 let name = it.name.map_or_else(|| last.unwrap_or(b".").to_vec(), |name| name.0).into();
                 json(self.look(&it.at, FileOp::Pack { name, follow: it.follow }, 0, io).await.map(done))
             }
             Request::WriteFile(it) => {
                 let condition = condition(it.if_absent, it.if_sha256.as_deref())?;
-                let op = FileOp::Write { mode: check_mode(it.mode)?, parents: it.parents, condition, size: it.size };
+                let op = FileOp::Write {
+                    mode: check_mode(it.mode)?,
+                    parents: it.parents,
+                    condition,
+                    size: it.size,
+                };
                 let (found, node) = self.change("write", &it.at, op, io).await?;
-                json(found.written.map(|(size, sha256)| Written { size, sha256, node }).ok_or_else(unanswered))
+                json(
+                    found.written.map(|(size, sha256)| Written { size, sha256, node }).ok_or_else(unanswered),
+                )
             }
             Request::MakeDir(it) => {
                 let op = FileOp::MakeDir { mode: check_mode(it.mode)?, parents: it.parents };
                 json(self.change("mkdir", &it.at, op, io).await.map(recorded))
             }
             Request::MoveFile(it) => {
-                let op = FileOp::Move { to: self.sandbox().absolute(&it.to.0).into(), replace: !it.if_absent };
+                let op =
+                    FileOp::Move { to: self.sandbox().absolute(&it.to.0).into(), replace: !it.if_absent };
                 json(self.change("mv", &it.at, op, io).await.map(recorded))
             }
-            Request::RemoveFile(it) => {
-                json(self.change("rm", &it.at, FileOp::Remove { recursive: it.recursive }, io).await.map(recorded))
-            }
-            Request::Upload(it) => {
-                json(self.change("cp", &it.at, FileOp::Unpack { owners: it.owners, size: it.size }, io).await.map(recorded))
-            }
+            Request::RemoveFile(it) => json(
+                self.change("rm", &it.at, FileOp::Remove { recursive: it.recursive }, io).await.map(recorded),
+            ),
+            Request::Upload(it) => json(
+                self.change("cp", &it.at, FileOp::Unpack { owners: it.owners, size: it.size }, io)
+                    .await
+                    .map(recorded),
+            ),
             _ => Err(Error::new(Code::Unsupported, "this sandbox's supervisor does not know that operation")
                 .hint("restart the sandbox, so that it gets the supervisor of this marcot")),
         }
@@ -140,7 +164,11 @@ impl Supervisor {
         }
         let request = {
             let sandbox = self.sandbox();
-            FileRequest { user: sandbox.user(at.user.as_ref()), path: sandbox.absolute(&at.path.0).into(), op }
+            FileRequest {
+                user: sandbox.user(at.user.as_ref()),
+                path: sandbox.absolute(&at.path.0).into(),
+                op,
+            }
         };
         self.machine()?.agent().open(&marcot_protocol::Request::File(request)).await.map_err(lost)
     }
@@ -158,9 +186,12 @@ impl Supervisor {
     async fn change(&self, verb: &str, at: &Place, op: FileOp, io: Io) -> Result<(Gathered, Option<String>)> {
         self.usable()?;
         let _writing = self.presence.start_writing();
-        let mut command = vec![verb.to_owned(), String::from_utf8_lossy(&self.sandbox().absolute(&at.path.0)).into_owned()];
+        let mut command =
+            vec![verb.to_owned(), String::from_utf8_lossy(&self.sandbox().absolute(&at.path.0)).into_owned()];
         let uploads = match &op {
-            FileOp::Write { size, .. } | FileOp::Unpack { size, .. } => self.require_room(size.unwrap_or(0)).map(|()| true)?,
+            FileOp::Write { size, .. } | FileOp::Unpack { size, .. } => {
+                self.require_room(size.unwrap_or(0)).map(|()| true)?
+            }
             FileOp::Move { to, .. } => {
                 command.push(String::from_utf8_lossy(to).into_owned());
                 false
@@ -190,7 +221,8 @@ impl Supervisor {
         if !is_automatic {
             return Ok((gathered, None));
         }
-        let note = Note { command: Some(command), duration: Some(start.elapsed()), ..Note::of(NodeKind::Write) };
+        let note =
+            Note { command: Some(command), duration: Some(start.elapsed()), ..Note::of(NodeKind::Write) };
         let node = self.record(&mut *self.timeline.lock().await, note).await.unwrap_or_else(|error| {
             events.notice(format!("the change was made, but is in no node yet: {error}"));
             None
@@ -256,7 +288,12 @@ async fn gather(mut from: marcot_protocol::mux::Receiver, limit: usize, events: 
             FileOutput::Match { path, line, text: matched } => {
                 text += path.len() + matched.len();
                 let (text, text_base64) = twin(matched.into_vec());
-                found.matches.push(LineMatch { path: GuestPath::new(path.into_vec()), line, text, text_base64 });
+                found.matches.push(LineMatch {
+                    path: GuestPath::new(path.into_vec()),
+                    line,
+                    text,
+                    text_base64,
+                });
             }
             FileOutput::Written { size, sha256 } => found.written = Some((size, hex::encode(sha256))),
             FileOutput::Watching => events.send(Event::Watching).await?,
@@ -267,7 +304,9 @@ async fn gather(mut from: marcot_protocol::mux::Receiver, limit: usize, events: 
                     ChangeKind::Removed => WatchKind::Removed,
                     ChangeKind::Overflow => WatchKind::Overflow,
                 };
-                events.send(Event::FileChange(FileChange { path: GuestPath::new(path.into_vec()), kind })).await?;
+                events
+                    .send(Event::FileChange(FileChange { path: GuestPath::new(path.into_vec()), kind }))
+                    .await?;
             }
         }
     }

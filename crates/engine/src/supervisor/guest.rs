@@ -45,8 +45,10 @@ impl Supervisor {
         machine.ok_or_else(|| {
             let sandbox = self.sandbox();
             match sandbox.record.state {
-                State::Running => Error::new(Code::Busy, format!("sandbox {} is being restored", sandbox.name))
-                    .hint("try again in a moment"),
+                State::Running => {
+                    Error::new(Code::Busy, format!("sandbox {} is being restored", sandbox.name))
+                        .hint("try again in a moment")
+                }
                 state => lifecycle::refusal(&sandbox.name, state),
             }
         })
@@ -74,7 +76,10 @@ impl Supervisor {
         let mut timeline = self.timeline.lock().await;
         let sandbox = self.sandbox().clone();
         let (head, record) = (timeline.head.clone(), &sandbox.record);
-        let (fresh, kept) = (Origin::new(Start::Fresh, head.tree), Origin { start: Start::Layer, tree: head.tree, known: false });
+        let (fresh, kept) = (
+            Origin::new(Start::Fresh, head.tree),
+            Origin { start: Start::Layer, tree: head.tree, known: false },
+        );
         let saved = head.machine.map(|machine| Origin::new(Start::Machine(machine), head.tree));
         let (origin, lost) = match record.layer {
             Layer::None => (fresh, None),
@@ -89,7 +94,10 @@ impl Supervisor {
                 (Remains::Behind, _) if !record.is_automatic() => {
                     (kept, Some("its processes are lost, and so are writes that had not reached its disk"))
                 }
-                _ => (fresh, Some("its processes are lost, and so are ignored files and changes after that node")),
+                _ => (
+                    fresh,
+                    Some("its processes are lost, and so are ignored files and changes after that node"),
+                ),
             },
         };
         let mut launched = self.launch(&mut timeline, origin, events).await;
@@ -111,7 +119,9 @@ impl Supervisor {
                 record.exit_code = record.exit_code.filter(|_| record.main.is_some());
             }
         })?;
-        let loss = lost.map(|lost| format!("{} had crashed, and goes on from node {}: {lost}", sandbox.name, short(head.id)));
+        let loss = lost.map(|lost| {
+            format!("{} had crashed, and goes on from node {}: {lost}", sandbox.name, short(head.id))
+        });
         loss.iter().for_each(|loss| events.notice(loss));
         if !origin.known && record.is_automatic() {
             self.record_or_warn(&mut timeline, Note::changes()).await;
@@ -125,7 +135,12 @@ impl Supervisor {
     }
 
     /// Starts a guest, which takes the place of the one that is running, if any is.
-    pub(super) async fn launch(self: &Arc<Self>, timeline: &mut Timeline, origin: Origin, events: &Events) -> Result<()> {
+    pub(super) async fn launch(
+        self: &Arc<Self>,
+        timeline: &mut Timeline,
+        origin: Origin,
+        events: &Events,
+    ) -> Result<()> {
         let (sandbox, log) = (self.sandbox().clone(), self.log.clone());
         let launch = Launch {
             dir: sandbox.dir.guest(),
@@ -136,7 +151,7 @@ impl Supervisor {
             limits: sandbox.limits(),
             track: sandbox.track(origin.known),
             setup: sandbox.setup()?,
-            console: Arc::new(move |text| drop(log.output(None, text))),
+            console: Arc::new(move |text| _ = log.output(None, text)),
             report: events.reporter(),
         };
         let machine = marcot_backend::launch(sandbox.record.backend, &self.host, launch).await?;

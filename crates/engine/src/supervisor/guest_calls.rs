@@ -24,17 +24,32 @@ impl Supervisor {
             stream.rx.message::<Outcome<()>>().await.map_err(lost)?.map_err(refused)?;
             loop {
                 let GuestCall { args } = stream.rx.message().await.map_err(lost)?;
-                let reply = match self.guest_call(&args.iter().map(String::as_str).collect::<Vec<_>>()).await {
+                let reply = match self.guest_call(&args.iter().map(String::as_str).collect::<Vec<_>>()).await
+                {
                     Ok(mut stdout) => {
-                        let stderr = if stdout.len() > MAX_REPLY { "the output was cut\n" } else { "" }.into();
+                        let stderr =
+                            if stdout.len() > MAX_REPLY { "the output was cut\n" } else { "" }.into();
                         stdout.truncate(MAX_REPLY);
                         GuestReply { status: 0, stdout: stdout.into(), stderr }
                     }
                     // Other messages may name the host's paths.
-                    Err(error) if matches!(error.code, Code::InvalidArgument | Code::InvalidState | Code::Ambiguous) => {
-                        GuestReply { status: 1, stdout: Vec::new().into(), stderr: format!("error: {error}\n") }
+                    Err(error)
+                        if matches!(
+                            error.code,
+                            Code::InvalidArgument | Code::InvalidState | Code::Ambiguous
+                        ) =>
+                    {
+                        GuestReply {
+                            status: 1,
+                            stdout: Vec::new().into(),
+                            stderr: format!("error: {error}\n"),
+                        }
                     }
-                    Err(error) => GuestReply { status: 1, stdout: Vec::new().into(), stderr: format!("error: {}\n", error.code) },
+                    Err(error) => GuestReply {
+                        status: 1,
+                        stdout: Vec::new().into(),
+                        stderr: format!("error: {}\n", error.code),
+                    },
                 };
                 stream.tx.send(&reply).await.map_err(lost)?;
             }
@@ -62,7 +77,9 @@ impl Supervisor {
     async fn guest_call(self: &Arc<Self>, args: &[&str]) -> Result<Vec<u8>> {
         let (sandbox, processes) = (self.sandbox().name.clone(), Processes::Keep);
         let (guard, events) = (Guard { force: true, if_head: None }, Io::pair().0.events);
-        let moved = |moved: Moved| format!("now at {}; {} paths changed\n", short(moved.head), moved.files).into_bytes();
+        let moved = |moved: Moved| {
+            format!("now at {}; {} paths changed\n", short(moved.head), moved.files).into_bytes()
+        };
         match args {
             ["log"] | ["diff", ..] if args.len() <= 3 => {
                 let head = {
@@ -92,7 +109,12 @@ impl Supervisor {
         let mut text = String::new();
         for Node { id, facts, sandbox, .. } in self.own_nodes()? {
             let mark = if id.to_string() == head { '*' } else { ' ' };
-            let said = facts.command.as_deref().map(shell_words).or(facts.message).filter(|_| sandbox == self.sandbox().id);
+            let said = facts
+                .command
+                .as_deref()
+                .map(shell_words)
+                .or(facts.message)
+                .filter(|_| sandbox == self.sandbox().id);
             let time = facts.created.strftime("%F %T");
             let _ = writeln!(text, "{} {mark} {time} {}", short(id), said.unwrap_or_else(|| "start".into()));
         }
@@ -101,7 +123,8 @@ impl Supervisor {
 
     async fn guest_diff(&self, from: Option<Node>, to: Node) -> Result<Vec<u8>> {
         let own = self.own_nodes()?;
-        let parent_is_own = to.parents.first().is_some_and(|parent| own.iter().any(|node| node.id == *parent));
+        let parent_is_own =
+            to.parents.first().is_some_and(|parent| own.iter().any(|node| node.id == *parent));
         self.engine
             .blocking(move |engine| {
                 let store = engine.store()?;
@@ -111,7 +134,9 @@ impl Supervisor {
                     None => to.tree,
                 };
                 let patches = changes(store, from, to.tree, &[], true)?.into_iter();
-                Ok(patches.flat_map(|it| untwin(&it.patch.unwrap_or_default(), it.patch_base64.as_deref())).collect())
+                Ok(patches
+                    .flat_map(|it| untwin(&it.patch.unwrap_or_default(), it.patch_base64.as_deref()))
+                    .collect())
             })
             .await
     }

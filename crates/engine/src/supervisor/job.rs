@@ -68,7 +68,8 @@ impl Job {
     fn recalled(entry: Entry) -> Arc<Job> {
         let Entry { info, digest, ended, .. } = entry;
         let lost = || (info.started, Err(cut_off(&info.id, "the sandbox ended").started(Started::Unknown)));
-        let mut progress = Progress { silent: true, ended: Some(ended.unwrap_or_else(lost)), ..Progress::default() };
+        let mut progress =
+            Progress { silent: true, ended: Some(ended.unwrap_or_else(lost)), ..Progress::default() };
         progress.output.start_at(info.output_bytes);
         let (started, terminal, progress) = (info.started, info.terminal, watch::Sender::new(progress));
         Arc::new(Job { digest, started, terminal, progress, ..Job::new(info.id, info.command) })
@@ -96,7 +97,11 @@ impl Job {
 
     pub async fn outcome(&self) -> Result<ExecResult> {
         self.until(|progress| progress.ended.is_some()).await;
-        self.progress.borrow().ended.clone().map_or_else(|| Err(Error::internal("no outcome")), |(_, outcome)| outcome)
+        self.progress
+            .borrow()
+            .ended
+            .clone()
+            .map_or_else(|| Err(Error::internal("no outcome")), |(_, outcome)| outcome)
     }
 
     pub fn info(&self) -> JobInfo {
@@ -176,7 +181,9 @@ impl Jobs {
     }
 
     pub fn require(&self, id: &str) -> Result<Arc<Job>> {
-        self.get(id).ok_or_else(|| Error::new(Code::NotFound, format!("there is no job {id}")).hint("`marcot jobs` lists them"))
+        self.get(id).ok_or_else(|| {
+            Error::new(Code::NotFound, format!("there is no job {id}")).hint("`marcot jobs` lists them")
+        })
     }
 
     fn sorted(&self, wanted: impl Fn(&Job) -> bool) -> Vec<Arc<Job>> {
@@ -216,7 +223,8 @@ impl Jobs {
     pub fn acknowledge(&self, id: &str) -> Result<()> {
         let job = self.require(id)?;
         if job.ended_at().is_none() {
-            return Err(Error::new(Code::Busy, format!("job {id} is still running")).hint("wait for it, or signal it"));
+            return Err(Error::new(Code::Busy, format!("job {id} is still running"))
+                .hint("wait for it, or signal it"));
         }
         if job.durable {
             self.note(&Entry { acknowledged: true, ..job.entry() })?;
@@ -231,7 +239,9 @@ impl Jobs {
         ended.sort_by_key(|job| std::cmp::Reverse(job.ended_at()));
         let mut room = MAX_KEPT_OUTPUT;
         for (newer, job) in ended.iter().enumerate() {
-            if newer >= MAX_RESULTS || job.ended_at().is_some_and(|time| Timestamp::now().duration_since(time) > KEEP) {
+            if newer >= MAX_RESULTS
+                || job.ended_at().is_some_and(|time| Timestamp::now().duration_since(time) > KEEP)
+            {
                 self.forget(job);
             }
             job.progress.send_if_modified(|progress| {

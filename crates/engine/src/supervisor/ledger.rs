@@ -39,7 +39,8 @@ impl Ledger {
     }
 
     fn entries(&self) -> impl Iterator<Item = Entry> + use<> {
-        let lines = std::fs::File::open(&self.path).into_iter().flat_map(|file| BufReader::new(file).split(b'\n'));
+        let lines =
+            std::fs::File::open(&self.path).into_iter().flat_map(|file| BufReader::new(file).split(b'\n'));
         lines.map_while(io::Result::ok).filter_map(|line| serde_json::from_slice(&line).ok())
     }
 

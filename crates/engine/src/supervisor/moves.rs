@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use marcot_api::{
-    Backend, Checkout, Code, Error, Guard, History, LifecycleKind, Merge, Moved, NodeKind, Processes, Redo, Restore,
-    Result, Revert, Signal, Undo,
+    Backend, Checkout, Code, Error, Guard, History, LifecycleKind, Merge, Moved, NodeKind, Processes, Redo,
+    Restore, Result, Revert, Signal, Undo,
 };
 use marcot_backend::Start;
 use marcot_store::{Batch, Node, NodeId, Store, TreeId};
@@ -58,8 +58,11 @@ impl Supervisor {
         self.usable()?;
         let name = self.sandbox().name.clone();
         if let Some(job) = self.jobs.running().iter().find(|job| job.is_foreground() && !guard.force) {
-            return Err(Error::new(Code::Busy, format!("{name} is running a foreground command, job {}", job.id))
-                .hint("wait for it, or use --force"));
+            return Err(Error::new(
+                Code::Busy,
+                format!("{name} is running a foreground command, job {}", job.id),
+            )
+            .hint("wait for it, or use --force"));
         }
         if let Some(expected) = &guard.if_head
             && self.node(expected)?.id != timeline.head.id
@@ -74,7 +77,9 @@ impl Supervisor {
     async fn depart(&self, guard: &Guard, processes: Processes, events: &Events) -> Result<Departure<'_>> {
         let mut timeline = self.begin(guard).await?;
         let known = timeline.head.clone();
-        let memory = processes != Processes::Keep && self.sandbox().record.history == History::Machine && !self.visiting;
+        let memory = processes != Processes::Keep
+            && self.sandbox().record.history == History::Machine
+            && !self.visiting;
         let abandoned = match self.catch_up(&mut timeline, memory).await {
             Ok(_) => false,
             Err(error) if guard.force && processes != Processes::Keep => {
@@ -105,7 +110,8 @@ impl Supervisor {
     pub(super) async fn undo(self: &Arc<Self>, request: Undo, own: bool, events: &Events) -> Result<Moved> {
         let departure = self.depart(&request.guard, request.processes, events).await?;
         let store = self.store();
-        let from = store.read(|catalog| catalog.node(if request.step { departure.known.id } else { departure.back }))?;
+        let from = store
+            .read(|catalog| catalog.node(if request.step { departure.known.id } else { departure.back }))?;
         let steps = lineage(store, from.clone()).map(|pair| {
             let (node, parent) = pair?;
             Ok(Step { changed: store.differs(parent.tree, node.tree)?, facts: node.facts })
@@ -115,12 +121,17 @@ impl Supervisor {
             (_, true) => 1,
             _ => undo::distance(steps)?.unwrap_or(0),
         };
-        let (passed, parents): (Vec<_>, Vec<_>) = lineage(store, from.clone()).take(count).collect::<Result<_>>()?;
+        let (passed, parents): (Vec<_>, Vec<_>) =
+            lineage(store, from.clone()).take(count).collect::<Result<_>>()?;
         let target = parents.last().or(departure.abandoned.then_some(&from));
         let Some(target) = target.filter(|target| !own || self.sandbox().owns(target)) else {
-            let why = if request.step { "it is at its first node" } else { "no command has changed its files" };
-            return Err(Error::new(Code::InvalidState, format!("nothing to undo in {}: {why}", request.sandbox))
-                .hint(format!("`marcot log {}` shows its history", request.sandbox)));
+            let why =
+                if request.step { "it is at its first node" } else { "no command has changed its files" };
+            return Err(Error::new(
+                Code::InvalidState,
+                format!("nothing to undo in {}: {why}", request.sandbox),
+            )
+            .hint(format!("`marcot log {}` shows its history", request.sandbox)));
         };
         let mut redo = self.redo_stack()?;
         redo.push(departure.back);
@@ -132,14 +143,21 @@ impl Supervisor {
         let mut redo = self.redo_stack()?;
         let Some(target) = redo.pop() else {
             let name = &request.sandbox;
-            return Err(Error::new(Code::InvalidState, format!("nothing to redo in {name}: no undo since files last changed"))
-                .hint(format!("`marcot log {name} --all` shows what was undone, and `marcot checkout` goes there")));
+            return Err(Error::new(
+                Code::InvalidState,
+                format!("nothing to redo in {name}: no undo since files last changed"),
+            )
+            .hint(format!(
+                "`marcot log {name} --all` shows what was undone, and `marcot checkout` goes there"
+            )));
         };
-        let (target, fork) =
-            self.store().read(|catalog| Ok((catalog.node(target)?, catalog.merge_base(target, departure.known.id)?)))?;
+        let (target, fork) = self
+            .store()
+            .read(|catalog| Ok((catalog.node(target)?, catalog.merge_base(target, departure.known.id)?)))?;
         let passed = lineage(self.store(), target.clone()).map_while(|pair| pair.ok().map(|(node, _)| node));
         let passed = passed.take_while(|node| Some(node.id) != fork).collect();
-        self.travel(departure, Way { target: &target, processes: request.processes, redo, passed }, events).await
+        self.travel(departure, Way { target: &target, processes: request.processes, redo, passed }, events)
+            .await
     }
 
     pub(super) async fn checkout(self: &Arc<Self>, request: Checkout, events: &Events) -> Result<Moved> {
@@ -149,13 +167,20 @@ impl Supervisor {
         self.travel(departure, way, events).await
     }
 
-    async fn travel(self: &Arc<Self>, departure: Departure<'_>, way: Way<'_>, events: &Events) -> Result<Moved> {
+    async fn travel(
+        self: &Arc<Self>,
+        departure: Departure<'_>,
+        way: Way<'_>,
+        events: &Events,
+    ) -> Result<Moved> {
         let Departure { mut timeline, abandoned, .. } = departure;
         let Way { target, processes, redo, passed } = way;
         let sandbox = self.sandbox().clone();
         crate::ops::describe::require_runnable(target)?;
         let lease = self.store().begin()?;
-        let image = (target.image != timeline.head.image).then(|| crate::ops::create::root_of(&lease, target.image)).transpose()?;
+        let image = (target.image != timeline.head.image)
+            .then(|| crate::ops::create::root_of(&lease, target.image))
+            .transpose()?;
         let live = processes == Processes::Restore && !self.visiting;
         let is_origin = target.facts.kind == NodeKind::Base || target.id == sandbox.base;
         match target.machine {
@@ -163,7 +188,9 @@ impl Supervisor {
             Some(machine) if live && sandbox.record.backend == Backend::Vm => {
                 self.launch(&mut timeline, Origin::new(Start::Machine(machine), target.tree), events).await?;
             }
-            None if live && sandbox.record.history == History::Machine && !is_origin => return Err(no_machine(target)),
+            None if live && sandbox.record.history == History::Machine && !is_origin => {
+                return Err(no_machine(target));
+            }
             _ => self.restart(&mut timeline, target.tree, abandoned, events).await?,
         }
 
@@ -183,7 +210,8 @@ impl Supervisor {
         (*self.sandbox(), timeline.head) = (moved, target.clone());
         self.published.notify_one();
         self.log.event(LifecycleKind::Moved, format!("from {} to {}", short(previous.id), short(target.id)));
-        let passed = self.store().read(|catalog| passed.iter().map(|node| catalog.describe(node)).collect())?;
+        let passed =
+            self.store().read(|catalog| passed.iter().map(|node| catalog.describe(node)).collect())?;
         let files = self.store().distance(previous.tree, target.tree)?.entries;
         Ok(Moved { head: target.id.to_string(), previous: previous.id.to_string(), passed, files })
     }
@@ -201,7 +229,13 @@ impl Supervisor {
     }
 
     /// Ends all processes, and gives the guest the files of `tree`: in place, or as a new root.
-    async fn restart(self: &Arc<Self>, timeline: &mut Timeline, tree: TreeId, abandoned: bool, events: &Events) -> Result<()> {
+    async fn restart(
+        self: &Arc<Self>,
+        timeline: &mut Timeline,
+        tree: TreeId,
+        abandoned: bool,
+        events: &Events,
+    ) -> Result<()> {
         timeline.generation += 1;
         if !abandoned {
             self.end_processes(Signal::KILL, Duration::ZERO).await;
@@ -235,7 +269,9 @@ impl Supervisor {
         /// What one file costs besides its content, and what a start costs, in bytes written.
         const FILE: u64 = 16 << 10;
         const START: u64 = 8 << 20;
-        let cost = |from, to| self.store().distance(from, to).map(|totals| totals.bytes.saturating_add(totals.entries * FILE));
+        let cost = |from, to| {
+            self.store().distance(from, to).map(|totals| totals.bytes.saturating_add(totals.entries * FILE))
+        };
         let in_place = cost(from, to)?;
         if self.has_more_than_its_tree() || in_place <= START {
             return Ok(false);
@@ -247,33 +283,51 @@ impl Supervisor {
 
     pub(super) async fn restore(&self, request: Restore) -> Result<Moved> {
         let source = self.node(&request.source)?;
-        let paths: Vec<_> = request.paths.iter().map(|path| tree_path(&self.sandbox().absolute(&path.0))).collect();
+        let paths: Vec<_> =
+            request.paths.iter().map(|path| tree_path(&self.sandbox().absolute(&path.0))).collect();
         if paths.is_empty() {
-            return Err(Error::invalid("no path to restore").hint("name paths after `--`, or use `marcot checkout`"));
+            return Err(
+                Error::invalid("no path to restore").hint("name paths after `--`, or use `marcot checkout`")
+            );
         }
         let names: Vec<_> = request.paths.iter().map(ToString::to_string).collect();
         let message = format!("restore {} from {}", names.join(" "), short(source.id));
-        self.edit(&request.guard, message, None, move |batch, head| batch.restore(head.tree, source.tree, &paths)).await
+        self.edit(&request.guard, message, None, move |batch, head| {
+            batch.restore(head.tree, source.tree, &paths)
+        })
+        .await
     }
 
     pub(super) async fn revert(&self, request: Revert) -> Result<Moved> {
-        let Some((node, parent)) = lineage(self.store(), self.node(&request.reference)?).next().transpose()? else {
-            return Err(Error::invalid(format!("{} has no parent, so it changed nothing", request.reference)));
+        let Some((node, parent)) =
+            lineage(self.store(), self.node(&request.reference)?).next().transpose()?
+        else {
+            return Err(Error::invalid(format!(
+                "{} has no parent, so it changed nothing",
+                request.reference
+            )));
         };
         let message = format!("revert {}", short(node.id));
-        self.edit(&request.guard, message, None, move |batch, head| batch.merge(node.tree, head.tree, parent.tree)).await
+        self.edit(&request.guard, message, None, move |batch, head| {
+            batch.merge(node.tree, head.tree, parent.tree)
+        })
+        .await
     }
 
     pub(super) async fn merge(&self, request: Merge) -> Result<Moved> {
         let theirs = self.node(&request.reference)?;
-        let (message, merged, image) = (format!("merge {}", request.reference), theirs.id, self.sandbox().record.image_tree);
+        let (message, merged, image) =
+            (format!("merge {}", request.reference), theirs.id, self.sandbox().record.image_tree);
         self.edit(&request.guard, message, Some(merged), move |batch, head| {
             let base = match batch.read(|catalog| catalog.merge_base(head.id, theirs.id))? {
                 Some(base) => batch.read(|catalog| catalog.node(base))?.tree,
                 None if head.image == theirs.image => image,
                 None => {
-                    return Err(Error::new(Code::Conflict, format!("{} shares no history and no image", request.reference))
-                        .hint("`marcot restore --source` takes single paths from any node"));
+                    return Err(Error::new(
+                        Code::Conflict,
+                        format!("{} shares no history and no image", request.reference),
+                    )
+                    .hint("`marcot restore --source` takes single paths from any node"));
                 }
             };
             batch.merge(base, head.tree, theirs.tree)
@@ -301,7 +355,8 @@ impl Supervisor {
         let tree = derived.await?;
         self.rewrite(&mut timeline, tree).await?;
         let merged = merged.filter(|merged| *merged != previous.id);
-        self.record(&mut timeline, Note { message: Some(message), merged, ..Note::of(NodeKind::Edit) }).await?;
+        self.record(&mut timeline, Note { message: Some(message), merged, ..Note::of(NodeKind::Edit) })
+            .await?;
         let (head, files) = (timeline.head.id.to_string(), timeline.head.facts.files);
         Ok(Moved { head, previous: previous.id.to_string(), passed: Vec::new(), files })
     }

@@ -93,7 +93,8 @@ impl Output {
     /// What comes next for this reader: output, or a gap.
     pub fn take(&mut self, reader: u64) -> Option<Event> {
         let offset = *self.readers.get(&reader).filter(|offset| **offset < self.end)?;
-        let (event, next) = match self.pieces.get(self.pieces.partition_point(|piece| piece.end() <= offset)) {
+        let (event, next) = match self.pieces.get(self.pieces.partition_point(|piece| piece.end() <= offset))
+        {
             Some(piece) if piece.offset <= offset => {
                 let data = piece.data.slice(usize::try_from(offset - piece.offset).ok()?..);
                 (Event::Output { stream: piece.stream, offset, data }, piece.end())
@@ -110,7 +111,9 @@ impl Output {
 
     /// The last piece, cut to at most `length` bytes.
     pub fn last(&self, length: usize) -> Option<(Stdio, Bytes)> {
-        self.pieces.back().map(|piece| (piece.stream, piece.data.slice(piece.data.len().saturating_sub(length)..)))
+        self.pieces
+            .back()
+            .map(|piece| (piece.stream, piece.data.slice(piece.data.len().saturating_sub(length)..)))
     }
 }
 
@@ -130,8 +133,14 @@ mod tests {
         output.push(Stdio::Stdout, "abc".into());
         output.push(Stdio::Stderr, "de".into());
         let reader = output.add_reader(1);
-        assert_eq!(output.take(reader), Some(Event::Output { stream: Stdio::Stdout, offset: 1, data: "bc".into() }));
-        assert_eq!(output.take(reader), Some(Event::Output { stream: Stdio::Stderr, offset: 3, data: "de".into() }));
+        assert_eq!(
+            output.take(reader),
+            Some(Event::Output { stream: Stdio::Stdout, offset: 1, data: "bc".into() })
+        );
+        assert_eq!(
+            output.take(reader),
+            Some(Event::Output { stream: Stdio::Stderr, offset: 3, data: "de".into() })
+        );
         assert_eq!(output.take(reader), None);
     }
 

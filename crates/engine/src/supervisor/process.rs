@@ -60,7 +60,9 @@ fn detach() -> std::io::Result<(OwnedFd, Lock)> {
 }
 
 fn supervise(args: &[OsString]) -> Result<()> {
-    let [backend, id, home] = args else { return Err(Error::invalid("only marcot itself starts a supervisor")) };
+    let [backend, id, home] = args else {
+        return Err(Error::invalid("only marcot itself starts a supervisor"));
+    };
     let (tether, lock) = detach()?;
     let prepared = marcot_backend::prepare_process(backend.to_string_lossy().parse::<Backend>()?);
     let runtime = (tokio::runtime::Builder::new_current_thread().enable_all())
@@ -73,7 +75,8 @@ fn supervise(args: &[OsString]) -> Result<()> {
         let Message::Order(order) = tether.reader.receive().await? else { return Ok(()) };
         let made = prepared.and_then(|()| {
             let engine = Engine::new(home.as_ref())?;
-            let sandbox = engine.stored(&id.to_string_lossy())?.ok_or_else(|| Error::internal("no such sandbox"))?;
+            let sandbox =
+                engine.stored(&id.to_string_lossy())?.ok_or_else(|| Error::internal("no such sandbox"))?;
             Supervisor::new(engine, sandbox, lock, matches!(*order, Order::Visit(_)))
         });
         match (made, *order) {

@@ -2,18 +2,24 @@
 
 use std::sync::Arc;
 
-use marcot_api::{Done, Error, LifecycleKind, Request, Result, SandboxInfo, Size, Span, Update, Usage, Waited};
+use marcot_api::{
+    Done, Error, LifecycleKind, Request, Result, SandboxInfo, Size, Span, Update, Usage, Waited,
+};
 use serde_json::Value;
 
 use super::Supervisor;
 use super::ending::Ending;
 use super::exec::Role;
 use crate::io::{Caller, EventQueue, Io};
-use crate::wire::{Connection, Message, Order, Writer};
 use crate::json;
+use crate::wire::{Connection, Message, Order, Writer};
 
 /// Sends the events of `work`, and then its reply. The work goes on to its end if the client does not.
-async fn pass_on(writer: &mut Writer, mut events: EventQueue, work: impl Future<Output = Result<Value>> + Send + 'static) {
+async fn pass_on(
+    writer: &mut Writer,
+    mut events: EventQueue,
+    work: impl Future<Output = Result<Value>> + Send + 'static,
+) {
     let mut work = tokio::spawn(work);
     let _: std::io::Result<()> = async {
         let reply = loop {
@@ -154,7 +160,8 @@ impl Supervisor {
         let guest = self.machine()?;
         let usage = guest.usage().await?;
         let sandbox = self.sandbox();
-        let size_in_guest = (sandbox.record.backend == marcot_api::Backend::Vm).then_some(usage.disk_used.saturating_add(usage.disk_free));
+        let size_in_guest = (sandbox.record.backend == marcot_api::Backend::Vm)
+            .then_some(usage.disk_used.saturating_add(usage.disk_free));
         Ok(Usage {
             name: sandbox.name.clone(),
             cpu: Span(usage.cpu),
@@ -172,6 +179,7 @@ impl Supervisor {
 
 fn own_memory() -> Option<u64> {
     let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    let kibibytes = status.lines().find_map(|line| line.strip_prefix("RssAnon:"))?.trim().strip_suffix(" kB")?;
+    let kibibytes =
+        status.lines().find_map(|line| line.strip_prefix("RssAnon:"))?.trim().strip_suffix(" kB")?;
     Some(kibibytes.parse::<u64>().ok()? << 10)
 }

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use marcot_api::{Backend, Code, Error, History, LifecycleKind, NodeFacts, NodeKind, Result, Size, Snapshot, Span, State};
+use marcot_api::{
+    Backend, Code, Error, History, LifecycleKind, NodeFacts, NodeKind, Result, Size, Snapshot, Span, State,
+};
 use marcot_backend::{Capture, Machine, Start, agent};
 use marcot_protocol::Request;
 use marcot_store::{Batch, Hash, NewNode, Node, NodeId, TreeId};
@@ -107,18 +109,20 @@ impl Supervisor {
         }
         let id = self.sandbox().id.clone();
         let own_limit = self.sandbox().record.options.history_limit;
-        let limit = own_limit.map_or_else(|| self.engine.home.config().map(|config| config.history_limit), Ok)?;
+        let limit =
+            own_limit.map_or_else(|| self.engine.home.config().map(|config| config.history_limit), Ok)?;
         let mut recorded = self.try_record(timeline, &note, limit).await;
-        let is_full = |recorded: &Result<_>| recorded.as_ref().is_err_and(|error| error.code == Code::LimitExceeded);
+        let is_full =
+            |recorded: &Result<_>| recorded.as_ref().is_err_and(|error| error.code == Code::LimitExceeded);
         if is_full(&recorded) && self.engine.blocking(move |engine| engine.make_room(&id, limit)).await? {
             recorded = self.try_record(timeline, &note, limit).await;
         }
         if is_full(&recorded) {
             let name = &self.sandbox().name;
             return recorded.map_err(|error| {
-                error.context(format_args!("cannot record within the history limit of {limit}")).hint(format!(
-                    "remove big files, or raise it with `marcot update {name} --history-limit SIZE`"
-                ))
+                error.context(format_args!("cannot record within the history limit of {limit}")).hint(
+                    format!("remove big files, or raise it with `marcot update {name} --history-limit SIZE`"),
+                )
             });
         }
         recorded
@@ -155,7 +159,8 @@ impl Supervisor {
         };
 
         let facts = self.facts(note, &batch, timeline.head.tree, tree)?;
-        let (changed, parents) = (facts.files > 0, [timeline.head.id].into_iter().chain(note.merged).collect());
+        let (changed, parents) =
+            (facts.files > 0, [timeline.head.id].into_iter().chain(note.merged).collect());
         let new = NewNode { parents, tree, image: timeline.head.image, machine, sandbox: id.clone(), facts };
         let node = batch.commit(|catalog| {
             let node = catalog.add_node(new)?;
@@ -175,7 +180,8 @@ impl Supervisor {
         let files = batch.distance(from, to)?.entries;
         let is_unlabelled = note.message.is_none() && note.kind == NodeKind::Changes;
         let summary = is_unlabelled.then(|| summarize(batch, from, to, files)).transpose()?;
-        let others: Vec<_> = self.jobs.running().into_iter().filter(|job| Some(&job.id) != note.job.as_ref()).collect();
+        let others: Vec<_> =
+            self.jobs.running().into_iter().filter(|job| Some(&job.id) != note.job.as_ref()).collect();
         // Changes that are captured while one command runs are a part of that command.
         let in_front: Vec<_> = others.iter().filter(|job| job.is_foreground()).collect();
         let author = match (&in_front[..], &others[..]) {
@@ -243,7 +249,12 @@ impl Supervisor {
 }
 
 /// Takes files and machine state at one instant. After a failure the guest runs on.
-async fn cut(guest: &dyn Machine, batch: &Batch, how: Capture, go_on: bool) -> Result<(TreeId, Option<Hash>)> {
+async fn cut(
+    guest: &dyn Machine,
+    batch: &Batch,
+    how: Capture,
+    go_on: bool,
+) -> Result<(TreeId, Option<Hash>)> {
     let taken: Result<_> = async {
         let tree = guest.capture(batch, Capture { freeze: true, ..how }).await?;
         Ok((tree, Some(guest.checkpoint(batch).await?)))

@@ -96,7 +96,11 @@ impl Supervisor {
         let is_young = |started| Timestamp::now().duration_since(started).unsigned_abs() < WHOLE_COMMAND;
         self.state() != State::Running
             || self.presence.writers.load(Ordering::Relaxed) > 0
-            || self.jobs.running().iter().any(|job| job.is_foreground() && !job.terminal && is_young(job.started))
+            || self
+                .jobs
+                .running()
+                .iter()
+                .any(|job| job.is_foreground() && !job.terminal && is_young(job.started))
     }
 
     /// Ends the sandbox at its maximum duration, or when it has been idle.
@@ -123,7 +127,10 @@ impl Supervisor {
                 }
             }
             let next_look = idle.map(|idle| (idle.0 / 4).max(Duration::from_millis(250)));
-            let wait = next_look.into_iter().chain(most.map(|most| most.0.saturating_sub(self.started.elapsed()))).min();
+            let wait = next_look
+                .into_iter()
+                .chain(most.map(|most| most.0.saturating_sub(self.started.elapsed())))
+                .min();
             let _ = timeout(wait.unwrap_or(Duration::MAX), self.updated.notified()).await;
         }
     }
@@ -154,7 +161,9 @@ impl Supervisor {
                 thinned = Instant::now();
             }
             let id = self.sandbox().id.clone();
-            let tend = move |engine: &Engine| engine.store()?.sync().and_then(|()| if thin { engine.tend(&id) } else { Ok(()) });
+            let tend = move |engine: &Engine| {
+                engine.store()?.sync().and_then(|()| if thin { engine.tend(&id) } else { Ok(()) })
+            };
             let mut kept = self.engine.blocking(tend).await;
             if is_quiet
                 && let (Ok(_between_captures), Ok(guest)) = (self.timeline.try_lock(), self.machine())

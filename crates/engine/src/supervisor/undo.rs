@@ -54,7 +54,10 @@ mod tests {
     fn step(kind: NodeKind, job: Option<&str>, changed: bool, beside: &[&str]) -> Step {
         let exit_code = (kind == NodeKind::Command).then_some(0);
         let overlapped = beside.iter().map(|job| job.to_string()).collect();
-        Step { facts: NodeFacts { job: job.map(Into::into), exit_code, overlapped, ..new_facts(kind, "box") }, changed }
+        Step {
+            facts: NodeFacts { job: job.map(Into::into), exit_code, overlapped, ..new_facts(kind, "box") },
+            changed,
+        }
     }
 
     fn command(job: &str, changed: bool, beside: &[&str]) -> Step {
@@ -71,13 +74,17 @@ mod tests {
 
     #[test]
     fn looking_around_does_not_count() {
-        assert_eq!(undo([command("ls", false, &[]), command("rm", true, &[]), command("touch", true, &[])]), Some(2));
+        assert_eq!(
+            undo([command("ls", false, &[]), command("rm", true, &[]), command("touch", true, &[])]),
+            Some(2)
+        );
         assert_eq!(undo([command("ls", false, &[])]), None);
     }
 
     #[test]
     fn a_long_command_is_taken_back_whole() {
-        let history = [command("make", false, &[]), changes("make"), changes("make"), command("touch", true, &[])];
+        let history =
+            [command("make", false, &[]), changes("make"), changes("make"), command("touch", true, &[])];
         assert_eq!(undo(history), Some(3));
     }
 
