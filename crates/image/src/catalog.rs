@@ -133,7 +133,6 @@ impl Images {
 
     /// It collects garbage, which waits for every batch; so the caller must hold none.
     pub fn prune(&self, request: &api::ImagePrune) -> Result<api::Pruned> {
-        let before = self.store.size()?;
         let removed = self.store.write(|catalog| {
             // A sandbox may have its image with another configuration, so layers are compared.
             let mut in_use = Vec::new();
@@ -153,7 +152,7 @@ impl Images {
             }
             Ok(removed)
         })?;
-        Ok(api::Pruned { removed, freed: Size(before.saturating_sub(self.store.size()?)) })
+        Ok(api::Pruned { removed, freed: self.store.gc()?.freed })
     }
 
     pub(crate) fn describe(&self, row: ImageRow) -> Result<ImageInfo> {

@@ -21,12 +21,11 @@ mod record;
 mod reference;
 mod registry;
 pub mod tar;
+#[cfg(test)]
+mod tests;
 
 pub use image::Image;
 pub use images::Images;
-
-/// The most members in a layer, and the most files on a root disk. Each takes some memory on the way.
-const MAX_ENTRIES: u64 = 1 << 23;
 
 /// Looks up an environment variable. One that is empty counts as unset.
 type Env = std::sync::Arc<dyn Fn(&str) -> Option<std::ffi::OsString> + Send + Sync>;

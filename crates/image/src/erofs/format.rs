@@ -29,10 +29,12 @@ const XATTR_PREFIXES: [(u8, &[u8]); 5] = [
 
 /// Narrows a number to the width of its field.
 pub fn fit<T: TryFrom<U>, U>(value: U, what: &str) -> Result<T> {
-    T::try_from(value).map_err(|_| {
-        Error::new(Code::LimitExceeded, format!("{what} is too large for a root disk"))
-            .hint("remove what is so large, or use `--backend namespace`")
-    })
+    T::try_from(value).map_err(|_| too_large(what))
+}
+
+pub fn too_large(what: &str) -> Error {
+    Error::new(Code::LimitExceeded, format!("{what} is too large for a root disk"))
+        .hint("remove what is so large, or use `--backend namespace`")
 }
 
 pub struct Superblock {

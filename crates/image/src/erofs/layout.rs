@@ -8,12 +8,11 @@ use std::collections::HashMap;
 use std::io::{self, Read, Write};
 use std::ops::Range;
 
-use marcot_api::{Code, Error, Result};
+use marcot_api::Result;
 use marcot_store::{Batch, Blob, BlobWriter, ByteString, Entry, Kind, TreeId};
 
 use super::Extent;
 use super::format::{self, BLOCK, Content, Dirent, INODE_SIZE, NO_BLOCK, SLOT, fit};
-use crate::MAX_ENTRIES;
 use crate::content::data_ranges;
 
 /// A sparse file's chunks grow until its table has at most this many entries, and so many more for each run
@@ -21,6 +20,8 @@ use crate::content::data_ranges;
 const CHUNKS: u64 = 4096;
 const CHUNKS_PER_RUN: u64 = 64;
 const MAX_CHUNK_BITS: u32 = 31;
+/// The memory for a tree's names and inodes: enough for five million files.
+const MAX_MEMORY: usize = 2 << 30;
 
 pub struct Laid {
     pub metadata: Blob,
@@ -132,15 +133,10 @@ pub fn lay_out(batch: &Batch, tree: TreeId) -> Result<Laid> {
 
 /// One node for each inode, the root first, in the order in which they lie on the disk.
 fn gather(batch: &Batch, tree: TreeId) -> Result<Vec<Node>> {
-    let entries = batch.totals(tree)?.entries;
-    if entries > MAX_ENTRIES {
-        let message = format!("the tree has {entries} files, and a root disk holds at most {MAX_ENTRIES}");
-        return Err(Error::new(Code::LimitExceeded, message));
-    }
     let node = |entry| Node { entry, links: 0, children: Vec::new(), at: 0, size: 0, place: Place::Nowhere };
     let mut nodes = vec![node(batch.root(tree)?)];
     let mut linked = HashMap::new();
-    let mut pending = vec![(0, 0)];
+    let (mut pending, mut memory) = (vec![(0, 0)], 0);
     while let Some((dir, parent)) = pending.pop() {
         let mut entries = batch.children(&nodes[dir].entry)?;
         // Directories are long, with their entries; apart from them, 64 files share a block.
@@ -148,6 +144,11 @@ fn gather(batch: &Batch, tree: TreeId) -> Result<Vec<Node>> {
         let mut children = vec![(ByteString::from("."), dir), (ByteString::from(".."), parent)];
         let first_pending = pending.len();
         for (name, entry) in entries {
+            let xattrs = entry.meta.xattrs.iter().map(|(name, value)| 128 + name.len() + value.len());
+            memory += size_of::<Node>() + 64 + name.len() + entry.target().map_or(0, <[u8]>::len) + xattrs.sum::<usize>();
+            if memory > MAX_MEMORY {
+                return Err(format::too_large("the list of files"));
+            }
             let index =
                 entry.link.map_or(nodes.len(), |_| *linked.entry(entry.clone()).or_insert(nodes.len()));
             if index == nodes.len() {

@@ -11,6 +11,7 @@ use marcot_store::{
 use rustix::io::Errno;
 
 use super::Layer;
+use crate::digest::Digest;
 use crate::tar::{Member, Shape, join};
 
 pub const WHITEOUT: &[u8] = b".wh.";
@@ -47,7 +48,8 @@ struct Applier {
     editor: Editor,
     names: Names,
     /// What this layer has made or written into. Its whiteouts spare that, wherever in the tar they stand.
-    written: HashMap<Vec<u8>, Below>,
+    /// Paths are hashed, so that long ones take no more memory.
+    written: HashMap<Digest, Below>,
     /// The last directory written into whose path has no link in it. Members come in runs.
     plain_dir: Vec<u8>,
 }
@@ -94,7 +96,7 @@ impl Applier {
             (_, Some(blob)) => self.editor.set(&path, Entry::file(meta, blob))?,
             (_, None) => self.editor.dir(&path, meta)?,
         }
-        self.written.entry(path).or_insert(Below::AnyLayer);
+        self.written.entry(Digest::of(&path)).or_insert(Below::AnyLayer);
         Ok(())
     }
 
@@ -123,7 +125,7 @@ impl Applier {
             if !self.is_dir(&dir)? {
                 self.editor.dir(&dir, Meta { mode: 0o755, ..Meta::default() })?;
             }
-            self.written.entry(dir.clone()).or_insert(Below::AnyLayer);
+            self.written.entry(Digest::of(&dir)).or_insert(Below::AnyLayer);
         }
         Ok(dir)
     }
@@ -152,19 +154,19 @@ impl Applier {
 
     /// Removes what lower layers have at and below `path`.
     fn hide(&mut self, path: Vec<u8>) -> Result<()> {
-        if self.written.contains_key(&path) { self.hide_below(path) } else { self.editor.remove(&path) }
+        if self.written.contains_key(&Digest::of(&path)) { self.hide_below(path) } else { self.editor.remove(&path) }
     }
 
     fn hide_below(&mut self, dir: Vec<u8>) -> Result<()> {
         let mut pending = vec![dir];
         while let Some(dir) = pending.pop() {
-            let done = self.written.insert(dir.clone(), Below::ThisLayerOnly) == Some(Below::ThisLayerOnly);
+            let done = self.written.insert(Digest::of(&dir), Below::ThisLayerOnly) == Some(Below::ThisLayerOnly);
             if done || !self.is_dir(&dir)? {
                 continue;
             }
             for (name, _) in self.editor.children(&dir)? {
                 let path = join(&dir, &name);
-                if self.written.contains_key(&path) {
+                if self.written.contains_key(&Digest::of(&path)) {
                     pending.push(path);
                 } else {
                     self.editor.remove(&path)?;

@@ -1,7 +1,7 @@
 //! Takes a tar apart into the store: one thread produces and hashes it, one parses it, and several store files.
 
 use std::io::{self, Write};
-use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::mpsc::{Receiver, SyncSender, channel, sync_channel};
 use std::sync::{Mutex, OnceLock};
 use std::thread;
 
@@ -12,10 +12,13 @@ use super::Layer;
 use super::pipe::{Drain, Feed, Slice, pipe};
 use crate::tar::Shape;
 use crate::tar::read::{Reader, cut_off};
-use crate::{MAX_ENTRIES, joined};
+use crate::joined;
 
 /// More than these only wait for the producer.
 const MAX_WORKERS: usize = 6;
+const QUEUED_FILES: usize = 2048;
+/// Each takes some memory until the layer is in.
+const MAX_MEMBERS: u64 = 1 << 23;
 
 enum Piece {
     Data(Slice),
@@ -41,7 +44,7 @@ pub fn import(
     produce: impl FnOnce(&mut Feed) -> Result<()> + Send,
 ) -> Result<Layer> {
     let (mut feed, drain) = pipe();
-    let (jobs, queue) = channel();
+    let (jobs, queue) = sync_channel(QUEUED_FILES);
     let queue = Mutex::new(queue);
     // One failure makes the other threads fail too; the first is the cause.
     let failure = OnceLock::new();
@@ -75,7 +78,7 @@ fn split(
     batch: &Batch,
     tar: &mut Reader<Drain>,
     ending: Ending,
-    jobs: &Sender<Job>,
+    jobs: &SyncSender<Job>,
     failure: &OnceLock<Error>,
 ) -> Result<Blob> {
     let mut skeleton = batch.blob_writer();
@@ -83,8 +86,8 @@ fn split(
     while let Some(member) = tar.next()? {
         skeleton.write_all(&tar.raw)?;
         members += 1;
-        if members > MAX_ENTRIES {
-            return Err(Error::new(Code::LimitExceeded, format!("the tar has over {MAX_ENTRIES} members")));
+        if members > MAX_MEMBERS {
+            return Err(Error::new(Code::LimitExceeded, format!("the tar has over {MAX_MEMBERS} members")));
         }
         let Shape::File { size, data } = member.shape else { continue };
         let (pieces, content) = channel();

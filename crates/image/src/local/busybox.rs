@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::io::Write;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -90,7 +91,7 @@ pub fn write(program: &Path, out: impl Write) -> Result<()> {
         Error::new(Code::MissingDependency, format!("{} does not list its applets: {why}", program.display()))
             .hint(REMEDY)
     };
-    let listed = Command::new(program).arg("--list-full").stdin(Stdio::null()).output();
+    let listed = Command::new(program).arg0("busybox").arg("--list-full").stdin(Stdio::null()).output();
     let listed = listed.map_err(|error| unusable(error.to_string()))?;
     let listed = String::from_utf8_lossy(&listed.stdout);
     // All are in /bin, as in Docker's image, and also where scripts expect them.
