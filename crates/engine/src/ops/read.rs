@@ -121,7 +121,7 @@ impl Engine {
 
     pub(super) fn export(&self, request: &Export, events: &Events) -> Result<()> {
         let mut out = events.writer();
-        marcot_image::tar::write(self.store()?, self.node(&request.reference)?.tree, b"", b".", &mut out)?;
+        marcot_image::tar::export(self.store()?, self.node(&request.reference)?.tree, &mut out)?;
         Ok(out.flush()?)
     }
 }

@@ -145,7 +145,11 @@ fn gather(batch: &Batch, tree: TreeId) -> Result<Vec<Node>> {
         let first_pending = pending.len();
         for (name, entry) in entries {
             let xattrs = entry.meta.xattrs.iter().map(|(name, value)| 128 + name.len() + value.len());
-            memory += size_of::<Node>() + 64 + name.len() + entry.target().map_or(0, <[u8]>::len) + xattrs.sum::<usize>();
+            memory += size_of::<Node>()
+                + 64
+                + name.len()
+                + entry.target().map_or(0, <[u8]>::len)
+                + xattrs.sum::<usize>();
             if memory > MAX_MEMORY {
                 return Err(format::too_large("the list of files"));
             }

@@ -154,13 +154,18 @@ impl Applier {
 
     /// Removes what lower layers have at and below `path`.
     fn hide(&mut self, path: Vec<u8>) -> Result<()> {
-        if self.written.contains_key(&Digest::of(&path)) { self.hide_below(path) } else { self.editor.remove(&path) }
+        if self.written.contains_key(&Digest::of(&path)) {
+            self.hide_below(path)
+        } else {
+            self.editor.remove(&path)
+        }
     }
 
     fn hide_below(&mut self, dir: Vec<u8>) -> Result<()> {
         let mut pending = vec![dir];
         while let Some(dir) = pending.pop() {
-            let done = self.written.insert(Digest::of(&dir), Below::ThisLayerOnly) == Some(Below::ThisLayerOnly);
+            let done =
+                self.written.insert(Digest::of(&dir), Below::ThisLayerOnly) == Some(Below::ThisLayerOnly);
             if done || !self.is_dir(&dir)? {
                 continue;
             }

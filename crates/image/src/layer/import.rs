@@ -10,9 +10,9 @@ use marcot_store::{Batch, Blob};
 
 use super::Layer;
 use super::pipe::{Drain, Feed, Slice, pipe};
+use crate::joined;
 use crate::tar::Shape;
 use crate::tar::read::{Reader, cut_off};
-use crate::joined;
 
 /// More than these only wait for the producer.
 const MAX_WORKERS: usize = 6;

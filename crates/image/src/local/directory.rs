@@ -17,7 +17,7 @@ use rustix::fs::OFlags;
 use rustix::io::Errno;
 
 use crate::tar::writer::Writer;
-use crate::tar::{LAYER_SPARSE_FROM, Member, Shape, join};
+use crate::tar::{Member, SPARSE_FROM, Shape, join};
 
 /// Linux's limit on one attribute, and on the list of a file's names of attributes.
 const XATTR_BUFFER: usize = 64 << 10;
@@ -54,7 +54,7 @@ pub fn walk(root: &Path, home: &Path, visit: &mut dyn FnMut(Visit) -> Result<()>
 }
 
 pub fn write(root: &Path, home: &Path, report: &Reporter, out: impl Write) -> Result<()> {
-    let mut tar = Writer::new(out, LAYER_SPARSE_FROM);
+    let mut tar = Writer::new(out, SPARSE_FROM);
     let mut first_names: HashMap<_, Vec<u8>> = HashMap::new();
     let mut buffer = vec![0; XATTR_BUFFER];
     walk(root, home, &mut |Visit { path, name, stat, foreign }| {
@@ -111,7 +111,7 @@ pub fn write(root: &Path, home: &Path, report: &Reporter, out: impl Write) -> Re
 
 fn shape_of(file: &File, stat: &Metadata) -> io::Result<Shape> {
     let size = stat.size();
-    if stat.blocks() * 512 + LAYER_SPARSE_FROM > size {
+    if stat.blocks() * 512 + SPARSE_FROM > size {
         return Ok(Shape::file(size));
     }
     let mut data: Vec<Range<u64>> = Vec::new();

@@ -16,10 +16,9 @@ pub use read::Reader;
 use writer::Writer;
 
 const BLOCK: u64 = 512;
-/// In an export, a file with this many bytes of holes is written as a sparse file.
-const EXPORT_SPARSE_FROM: u64 = 1 << 20;
-/// The same in a layer. Some tools cannot pass on a layer with a sparse file, so it is a last resort.
-pub(crate) const LAYER_SPARSE_FROM: u64 = 64 << 20;
+/// In a layer or an export, a file with this many bytes of holes is written as a sparse file. Not every
+/// program can read one or pass one on, so it is a last resort.
+pub(crate) const SPARSE_FROM: u64 = 64 << 20;
 
 /// What a tar says about one file.
 #[derive(Clone, Debug, PartialEq)]
@@ -61,8 +60,25 @@ pub(crate) fn join(dir: &[u8], name: &[u8]) -> Vec<u8> {
 
 /// Writes `path` of a tree, with all below it, as a tar whose top entry is called `top_name`. No link in
 /// `path` is followed. With an empty `top_name`, a directory's children are at the top, and it has no entry.
+/// Holes go as zeros, so that any reader will do.
 pub fn write(store: &Store, tree: TreeId, path: &[u8], top_name: &[u8], out: impl Write) -> Result<()> {
-    let mut packer = Packer::new(store, BufWriter::with_capacity(1 << 16, out), EXPORT_SPARSE_FROM);
+    pack(store, tree, path, top_name, out, u64::MAX)
+}
+
+/// Writes a whole tree as `./`. Files with very large holes are sparse files, in the PAX form.
+pub fn export(store: &Store, tree: TreeId, out: impl Write) -> Result<()> {
+    pack(store, tree, b"", b".", out, SPARSE_FROM)
+}
+
+fn pack(
+    store: &Store,
+    tree: TreeId,
+    path: &[u8],
+    top_name: &[u8],
+    out: impl Write,
+    sparse_from: u64,
+) -> Result<()> {
+    let mut packer = Packer::new(store, BufWriter::with_capacity(1 << 16, out), sparse_from);
     store.walk(tree, path, |whole, entry| {
         let below = &whole[path.len()..];
         let name = if below.is_empty() {

@@ -142,7 +142,10 @@ fn a_disk_alone_keeps_its_bytes_through_a_collection() {
     let tree = make(&world, add_oddities);
     let disk = dump(&world, tree);
     let object = build(&world.store.begin().unwrap(), tree).unwrap();
-    world.store.write(|catalog| catalog.unpin_all("test").and(catalog.pin("guest", "disk", &[object]))).unwrap();
+    world
+        .store
+        .write(|catalog| catalog.unpin_all("test").and(catalog.pin("guest", "disk", &[object])))
+        .unwrap();
     world.store.gc().unwrap();
     let mut bytes = vec![0; disk.len().try_into().unwrap()];
     Disk::open(Store::open(world.store.dir()).unwrap(), object).unwrap().read_at(&mut bytes, 0).unwrap();

@@ -70,7 +70,7 @@ fn lasting_failures_name_the_layer_the_cause_and_a_remedy_and_leave_no_image() {
     let faults: [(Fault, Code, &str); 7] = [
         (|reply| Reply { cut: 0, ..reply }, Code::Network, "cut off"),
         (|reply| Reply::ok(&reply.body[..1000]), Code::Corrupt, "cut off"),
-        (|reply| Reply::ok(noise(9, reply.body.len())), Code::Corrupt, "no tar"),
+        (|reply| Reply::ok(noise(9, reply.body.len())), Code::Corrupt, "layer"),
         (|reply| Reply::ok([&reply.body[..4], &[7], &reply.body[5..]].concat()), Code::Corrupt, "digest"),
         (|_| Reply::status(500), Code::Network, "500"),
         (|_| Reply::status(429).with("retry-after", "9999"), Code::Network, "429"),

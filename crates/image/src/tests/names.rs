@@ -1,6 +1,6 @@
 //! References, and the list of images.
 
-use marcot_api::{ImageConfig, ImageInspect, ImagePrune, ImageRemove, ImageTag, NodeFacts};
+use marcot_api::{ImageConfig, ImageInspect, ImagePrune, ImageRemove, ImageTag};
 use marcot_store::{Catalog, NewNode, SandboxRow};
 
 use super::*;
@@ -113,11 +113,19 @@ fn pruning_all_spares_an_image_that_a_sandbox_runs_with_another_configuration() 
     let batch = world.store.begin().unwrap();
     let config = ImageConfig { user: Some("nobody".into()), ..ImageConfig::default() };
     let image = used.derive(&batch, &config).unwrap().object;
-    let (sandbox, facts) = ("id".to_string(), NodeFacts::default());
+    let facts =
+        json!({ "kind": "base", "sandbox": "box", "created": "2020-01-01T00:00:00Z", "architecture": "" });
+    let (sandbox, facts) = ("id".to_string(), serde_json::from_value(facts).unwrap());
     let node = NewNode { parents: Vec::new(), tree: used.tree, image, machine: None, sandbox, facts };
     let add = |catalog: &Catalog| {
         let head = catalog.add_node(node)?.id;
-        catalog.add_sandbox(&SandboxRow { id: "id".into(), name: "box".into(), base: head, head, record: String::new() })
+        catalog.add_sandbox(&SandboxRow {
+            id: "id".into(),
+            name: "box".into(),
+            base: head,
+            head,
+            record: String::new(),
+        })
     };
     batch.commit(add).unwrap();
     drop(batch);

@@ -170,7 +170,7 @@ fn a_failed_output_leaves_nothing_and_replaces_nothing() {
 }
 
 #[test]
-fn an_export_is_the_same_tree_to_gnu_tar_and_to_rootfs() {
+fn a_trees_tar_is_the_same_tree_to_gnu_tar_and_to_rootfs() {
     let world = World::new();
     let (_, tree) = changed(&world);
     let export = |path: &[u8], name: &[u8]| {
@@ -178,7 +178,6 @@ fn an_export_is_the_same_tree_to_gnu_tar_and_to_rootfs() {
         crate::tar::write(&world.store, tree, path, name, &mut tar).map(|()| tar)
     };
     let tar = export(b"", b"").unwrap();
-    assert!(tar.len() < 1 << 20);
     assert_same(&world.facts(world.rootfs(&tar).unwrap().tree), &world.facts(tree));
     world.write("all.tar", tar);
     let devices = if is_root() { "" } else { "--exclude odd/char --exclude odd/block" };
@@ -192,4 +191,27 @@ fn an_export_is_the_same_tree_to_gnu_tar_and_to_rootfs() {
     assert_eq!(outline(b"dir", b"."), ["kept=1", "new=new"]);
     assert_eq!(outline(b"odd/short", b"link"), ["link->setuid"]);
     assert_fails(export(b"none", b"x"), Code::NotFound, "/none");
+}
+
+#[test]
+fn large_holes_stay_holes_in_an_export_and_in_a_layer() {
+    let world = World::new();
+    let base = world.stack(&[]).unwrap();
+    let batch = world.store.begin().unwrap();
+    let mut editor = Editor::new(&batch, None).unwrap();
+    editor.set(b"big", sparse(&batch, 65 << 20, &[(700, 10), (900, 5000), (2 << 20, 600)]).unwrap()).unwrap();
+    let tree = editor.finish().unwrap();
+    let mut tar = Vec::new();
+    crate::tar::export(&batch, tree, &mut tar).unwrap();
+    assert!(tar.len() < 1 << 20);
+    let expected = world.facts(tree);
+    assert_same(&world.facts(world.rootfs(&tar).unwrap().tree), &expected);
+
+    let request = Commit { image: format!("oci:{}", world.path("new")), ..Commit::default() };
+    assert!(world.images.commit(&batch, &base, tree, &base.config, &request).unwrap().size.0 < 1 << 20);
+    world.write("export.tar", tar);
+    let sum = world.sh(
+        "tar -xf export.tar; umoci raw unpack --rootless --image new out; cmp big out/big; sha256sum big",
+    );
+    assert!(sum.starts_with(expected["big"].content.as_bytes()));
 }
