@@ -126,10 +126,11 @@ impl Plan {
         // SAFETY: a zeroed set is empty. Blocked signals would outlive `exec`.
         unsafe { libc::sigprocmask(libc::SIG_SETMASK, &std::mem::zeroed(), std::ptr::null_mut()) };
         step("start a session", process::setsid())?;
-        // The slowest namespace is made while the parent mounts the root.
+        // What is slow and needs no files is done while the parent mounts the overlay.
         step("make a network namespace", unshare(UnshareFlags::NEWNET))?;
         step("bring up the loopback interface", raise_loopback())?;
         step("leave the host's session keyring", leave_keyring())?;
+        step("install the seccomp filter", seccomp::install(&self.filter))?;
         hear_parent()?;
 
         step("enter the layer", process::fchdir(fds.layer))?;
@@ -155,7 +156,6 @@ impl Plan {
         step("drop the host's root", unmount(c".", UnmountFlags::DETACH))?;
         step("enter the root", process::chdir(c"/"))?;
         let program = step("place the agent's descriptors", place_descriptors(fds))?;
-        step("install the seccomp filter", seccomp::install(&self.filter))?;
         hear_parent()?;
 
         let arguments = [c"marcot-agent".as_ptr(), self.flag.as_ptr(), null()];

@@ -31,6 +31,7 @@ const TRASH: &str = "trash-";
 const CLOSED: &str = "closed";
 const DISK: &str = "disk";
 const IMAGE: &str = "disk.ext4";
+const FEW_FILES: usize = 64;
 
 #[derive(Serialize, Deserialize)]
 struct Record {
@@ -53,8 +54,8 @@ pub fn remains(dir: &Path) -> Remains {
     if record(&dir.join(LAYER)).is_some() { Remains::Whole } else { Remains::Nothing }
 }
 
-fn sync_dir(dir: &Path) -> io::Result<()> {
-    fs_err::File::open(dir)?.sync_all()
+fn sync(path: &Path) -> io::Result<()> {
+    fs_err::File::open(path)?.sync_all()
 }
 
 /// Takes the layer out of the way at once, for [`empty_trash`].
@@ -66,7 +67,7 @@ pub fn discard(dir: &Path) -> Result<()> {
         [layer.join(CLOSED), opened(&layer)?, layer].iter().try_for_each(|path| remove_tree(path))?;
     }
     if durable {
-        sync_dir(dir)?;
+        sync(dir)?;
     }
     Ok(())
 }
@@ -85,6 +86,23 @@ pub fn empty_trash(dir: &Path) -> Result<()> {
     trash(dir).try_for_each(|path| remove_tree(&path))
 }
 
+/// All that is in a layer, if that is little and each part can be opened.
+fn few_plain_files(layer: &Path) -> Option<Vec<PathBuf>> {
+    let (mut found, mut unread) = (vec![layer.to_owned()], vec![layer.to_owned()]);
+    while let Some(dir) = unread.pop() {
+        for entry in std::fs::read_dir(dir).ok()? {
+            let path = entry.ok()?.path();
+            let kind = path.symlink_metadata().ok()?.file_type();
+            if found.len() == FEW_FILES || !(kind.is_file() || kind.is_dir()) {
+                return None;
+            }
+            unread.extend(kind.is_dir().then(|| path.clone()));
+            found.push(path);
+        }
+    }
+    Some(found)
+}
+
 /// Puts a layer whose guest is gone safely on disk.
 pub fn close(dir: &Path) -> Result<()> {
     let layer = dir.join(LAYER);
@@ -94,10 +112,16 @@ pub fn close(dir: &Path) -> Result<()> {
     if layer.join(IMAGE).exists() {
         disk::take(&layer.join(IMAGE))?;
     }
-    // A volatile overlay passes on no fsync.
-    rustix::fs::syncfs(fs_err::File::open(&layer)?).map_err(io::Error::from)?;
+    // A volatile overlay passes on no fsync. Syncing the file system waits for everyone's writes, so a small
+    // layer goes file by file.
+    match few_plain_files(&layer) {
+        Some(paths) => {
+            paths.iter().map(PathBuf::as_path).chain(dir.ancestors().take(2)).try_for_each(sync)?
+        }
+        None => rustix::fs::syncfs(fs_err::File::open(&layer)?).map_err(io::Error::from)?,
+    }
     fs_err::rename(opened(&layer)?, layer.join(CLOSED))?;
-    Ok(sync_dir(&layer)?)
+    Ok(sync(&layer)?)
 }
 
 /// The space that the layer takes on the host.
@@ -173,7 +197,7 @@ impl Layer {
         let lower = directories.over(record.base, record.tree)?;
         if path.join(CLOSED).exists() {
             fs_err::rename(path.join(CLOSED), opened(&path)?)?;
-            sync_dir(&path)?;
+            sync(&path)?;
         }
         Ok(Layer { path, lower, disk: record.disk, fresh: false })
     }

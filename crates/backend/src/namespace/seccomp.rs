@@ -1,7 +1,7 @@
 //! The system calls that a guest may make.
 //!
 //! The kernel compiles and analyses a filter at every start, so this one tests runs of numbers and stays
-//! near a hundred instructions.
+//! near two hundred instructions.
 
 use std::mem::offset_of;
 
@@ -65,7 +65,7 @@ const ALLOWED: &[c_long] = &[
     SYS_mq_timedreceive, SYS_mq_timedsend, SYS_mq_unlink, SYS_msgctl, SYS_msgget, SYS_msgrcv, SYS_msgsnd,
     SYS_semctl, SYS_semget, SYS_semop, SYS_semtimedop, SYS_shmat, SYS_shmctl, SYS_shmdt, SYS_shmget,
     // For the agent. Workloads lack the capability that these need.
-    SYS_mount, SYS_umount2, SYS_sethostname, SYS_setdomainname, SYS_unshare,
+    SYS_mount, SYS_umount2, SYS_pivot_root, SYS_sethostname, SYS_setdomainname, SYS_unshare,
     // The same on every architecture: cachestat, fchmodat2, map_shadow_stack, futex_wake, futex_wait,
     // futex_requeue, mseal, and setxattrat to removexattrat.
     451, 452, 453, 454, 455, 456, 462, 463, 464, 465, 466,
@@ -90,7 +90,7 @@ const ALLOWED_HERE: &[c_long] = &[38, 84, 163, 164];
 #[rustfmt::skip]
 const FORBIDDEN: &[c_long] = &[
     SYS_acct, SYS_bpf, SYS_clock_settime, SYS_delete_module, SYS_finit_module, SYS_init_module, SYS_kexec_load,
-    SYS_open_by_handle_at, SYS_perf_event_open, SYS_pivot_root, SYS_reboot, SYS_setns, SYS_settimeofday,
+    SYS_open_by_handle_at, SYS_perf_event_open, SYS_reboot, SYS_setns, SYS_settimeofday,
     SYS_swapoff, SYS_swapon, SYS_syslog, SYS_userfaultfd,
 ];
 
