@@ -21,7 +21,7 @@ use crate::{Applier, Layer, path};
 
 /// Follows the changes to one overlay.
 ///
-/// Dropping it does not wait for the kernel to take the watches down, which takes some 10 ms: a thread does.
+/// Dropping it does not wait for the kernel to take the watches down, which can take milliseconds: a thread does.
 /// The process cannot end before that thread, so answer whoever waits first, and exit afterwards. The
 /// descriptors of the [`Layer`] are closed in place, and the last one of a detached mount unmounts it.
 pub struct Tracker {

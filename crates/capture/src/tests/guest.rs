@@ -121,6 +121,10 @@ impl Guest {
             0..=3 => self.scribble(&File::create_new(new)?)?,
             4..=7 => fs::create_dir(new)?,
             8 | 9 => self.scribble(&regular(old)?)?,
+            // When ext4 refuses this, it changes the parent's mtime and tells nobody.
+            10..=13 if fs::read_dir(new).is_ok_and(|mut children| children.next().is_some()) => {
+                return Err(io::ErrorKind::DirectoryNotEmpty.into());
+            }
             10..=13 => fs::rename(old, new)?,
             14 => rustix::fs::renameat_with(CWD, old, CWD, self.existing(), RenameFlags::EXCHANGE)?,
             15..=17 => fs::hard_link(old, new)?,
