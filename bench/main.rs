@@ -1,0 +1,35 @@
+//! Measures marcot beside its peers, and prints a table. Run it as root on an idle machine, with `make bench`.
+//! docs/performance.md explains each row.
+
+mod history;
+mod machine;
+mod rig;
+mod start;
+mod streams;
+
+use rig::Rig;
+
+type Part = (&'static str, fn(&Rig));
+
+const PARTS: [Part; 6] = [
+    ("start", start::commands),
+    ("import", start::import),
+    ("streams", streams::measure),
+    ("history", history::measure),
+    ("space", history::space),
+    ("machine", machine::measure),
+];
+
+fn main() {
+    let wanted: Vec<String> = std::env::args().skip(1).collect();
+    if let Some(unknown) = wanted.iter().find(|name| PARTS.iter().all(|(part, _)| part != name)) {
+        panic!("there is no part `{unknown}`; there are {:?}", PARTS.map(|(name, _)| name));
+    }
+    let rig = Rig::new();
+    println!("| work | marcot | baseline | ratio | goal |\n|---|---|---|---|---|");
+    for (name, measure) in PARTS {
+        if wanted.is_empty() || wanted.iter().any(|wanted| wanted == name) {
+            measure(&rig);
+        }
+    }
+}
