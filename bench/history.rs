@@ -5,7 +5,9 @@ use std::process::Command;
 
 use marcot::api::{ExecResult, Shown};
 
-use crate::rig::{Goal, Home, MB, Rig, amount, compare, compare_in, in_turns, megabytes, settle, shell, time};
+use crate::rig::{
+    Goal, Home, MB, Rig, amount, compare, compare_in, in_turns, megabytes, settle, shell, time,
+};
 
 pub fn measure(rig: &Rig) {
     for backend in ["namespace", "vm"] {
@@ -29,16 +31,28 @@ fn commands(rig: &Rig, backend: &str, options: &str) {
     (0..1000).for_each(|_| _ = write("deep"));
     settle();
 
-    let mut peer = || time(podman.command("exec box sh -c").arg(line())) + time(&mut podman.command("commit --quiet box"));
+    let mut peer = || {
+        time(podman.command("exec box sh -c").arg(line())) + time(&mut podman.command("commit --quiet box"))
+    };
     let [ours, theirs] = in_turns(15, [&mut || write("fresh"), &mut peer]);
     let work = format!("`{backend}`: a one-file command and its node");
     compare(&work, ours, ("`podman exec` and `commit`", theirs), Goal::Faster(10.0).on(backend));
     let writes = in_turns(31, [&mut || write("fresh"), &mut || write("full"), &mut || write("deep")]);
     let undos = in_turns(31, [&mut || undo("fresh"), &mut || undo("full"), &mut || undo("deep")]);
-    compare(&format!("`{backend}`: its undo"), undos[0], ("that command", writes[0]), Goal::Within(3.0).on(backend));
+    compare(
+        &format!("`{backend}`: its undo"),
+        undos[0],
+        ("that command", writes[0]),
+        Goal::Within(3.0).on(backend),
+    );
     for (what, [fresh, full, deep]) in [("that command", writes), ("that undo", undos)] {
         for (place, ours) in [("after 100,000 files", full), ("at depth 1,000", deep)] {
-            compare(&format!("`{backend}`: {what} {place}"), ours, ("when fresh", fresh), Goal::Within(1.5).on(backend));
+            compare(
+                &format!("`{backend}`: {what} {place}"),
+                ours,
+                ("when fresh", fresh),
+                Goal::Within(1.5).on(backend),
+            );
         }
     }
     home.clear();
@@ -79,8 +93,11 @@ pub fn space(rig: &Rig) {
     for backend in ["namespace", "vm"] {
         let home = Home::new(rig.path("space"));
         let run = |images: std::ops::Range<u32>| {
-            images.for_each(|image| _ = home.time(&format!("run --backend {backend} oci:{layout}:{image} true")));
-            let usage = Command::new("du").args(["--summarize", "--block-size=1"]).arg(&home.0).output().unwrap();
+            images.for_each(|image| {
+                _ = home.time(&format!("run --backend {backend} oci:{layout}:{image} true"))
+            });
+            let usage =
+                Command::new("du").args(["--summarize", "--block-size=1"]).arg(&home.0).output().unwrap();
             String::from_utf8_lossy(&usage.stdout).split('\t').next().unwrap().parse::<f64>().unwrap()
         };
         let (one, twenty) = (run(0..1), run(1..20));

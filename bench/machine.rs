@@ -33,7 +33,12 @@ impl Baseline<'_> {
         rig.home.time(&format!("tag --force baseline {sandbox}"));
         let node = store.read(|catalog| catalog.node(catalog.resolve(sandbox)?)).unwrap();
         let host = Host { store, cache: Cache::new(home.join("cache")), kernels: home.join("kernels") };
-        Baseline { rig, runtime: tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap(), host, node }
+        Baseline {
+            rig,
+            runtime: tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap(),
+            host,
+            node,
+        }
     }
 
     fn restore(&self) -> Bare {
@@ -57,7 +62,12 @@ impl Baseline<'_> {
         let bare = self.restore();
         self.runtime.block_on(async {
             agent::call::<()>(bare.agent(), &Request::Thaw).await.unwrap();
-            let spawn = Spawn { id: "bare".into(), argv: vec![b"/bin/true".to_vec().into()], dir: b"/".to_vec().into(), ..Spawn::default() };
+            let spawn = Spawn {
+                id: "bare".into(),
+                argv: vec![b"/bin/true".to_vec().into()],
+                dir: b"/".to_vec().into(),
+                ..Spawn::default()
+            };
             let mut stream = bare.agent().open(&Request::Spawn(spawn)).await.unwrap();
             stream.rx.message::<Outcome<u32>>().await.unwrap().unwrap();
             while !matches!(stream.rx.next().await.unwrap().unwrap(), Item::Message(JobOutput::Exited(_))) {}
@@ -74,7 +84,8 @@ impl Baseline<'_> {
 pub fn measure(rig: &Rig) {
     let (home, count) = (&rig.home, Cell::new(0));
     let checkpoint = |name: &str| {
-        let result: ExecResult = home.ask(&format!("exec {name} -- echo {} >/root/file", count.replace(count.get() + 1)));
+        let result: ExecResult =
+            home.ask(&format!("exec {name} -- echo {} >/root/file", count.replace(count.get() + 1)));
         result.capture_time.0.as_secs_f64()
     };
     let undo = |name: &str| {
@@ -91,13 +102,28 @@ pub fn measure(rig: &Rig) {
     std::thread::sleep(Duration::from_secs(5));
     settle();
 
-    let [ours, large, dirty] = in_turns(21, [&mut || checkpoint("box"), &mut || checkpoint("large"), &mut || checkpoint("dirty")]);
+    let [ours, large, dirty] =
+        in_turns(21, [&mut || checkpoint("box"), &mut || checkpoint("large"), &mut || checkpoint("dirty")]);
     let migration = median((0..7).map(|_| bare.migrate()).collect());
-    compare("`vm`: a checkpoint after a small command", ours, ("uncapped migration to a file", migration), Goal::Faster(10.0));
+    compare(
+        "`vm`: a checkpoint after a small command",
+        ours,
+        ("uncapped migration to a file", migration),
+        Goal::Faster(10.0),
+    );
     let nodes = home.ask::<Nodes>("log box -n 21").nodes;
-    amount("`vm`: stored for it, on average", nodes.iter().map(|node| node.facts.size.0 as f64).sum::<f64>() / 21.0, Some(MB));
+    amount(
+        "`vm`: stored for it, on average",
+        nodes.iter().map(|node| node.facts.size.0 as f64).sum::<f64>() / 21.0,
+        Some(MB),
+    );
     compare("`vm`: that checkpoint with 4 GiB", large, ("512 MiB", ours), Goal::Within(2.0));
-    compare("`vm`: that checkpoint, a moment after 300 MB were dirtied", dirty, ("before", ours), Goal::Within(2.0));
+    compare(
+        "`vm`: that checkpoint, a moment after 300 MB were dirtied",
+        dirty,
+        ("before", ours),
+        Goal::Within(2.0),
+    );
     home.time("rm -f large dirty");
 
     // The command's own checkpoint comes after its answer.
@@ -106,18 +132,30 @@ pub fn measure(rig: &Rig) {
         let result: ExecResult = home.ask(&format!("exec {name} true"));
         (start.elapsed() - result.capture_time.0).as_secs_f64()
     };
-    let mut fork = || {
+    let fork = || {
         let took = [home.time("fork box --name fork"), answer("fork")];
         home.time("rm -f fork");
         took
     };
     let seconds = |bare: Bare| bare.began.elapsed().as_secs_f64();
-    let rounds: Vec<_> = (0..11).map(|_| [[undo("box"), answer("box")], fork(), [seconds(bare.restore()), seconds(bare.answer())]]).collect();
+    let rounds: Vec<_> = (0..11)
+        .map(|_| [[undo("box"), answer("box")], fork(), [seconds(bare.restore()), seconds(bare.answer())]])
+        .collect();
     let of = |pick: &dyn Fn(&[[f64; 2]; 3]) -> f64| median(rounds.iter().map(pick).collect());
     for (which, verb) in ["undo", "fork"].into_iter().enumerate() {
         let work = format!("`vm`: `{verb}`, to the end of a first command");
-        compare(&work, of(&|round| round[which].iter().sum()), ("bare restore and command", of(&|round| round[2][1])), Goal::Within(1.5));
-        compare(&format!("`vm`: `{verb}` alone"), of(&|round| round[which][0]), ("bare restore to the agent's greeting", of(&|round| round[2][0])), Goal::None);
+        compare(
+            &work,
+            of(&|round| round[which].iter().sum()),
+            ("bare restore and command", of(&|round| round[2][1])),
+            Goal::Within(1.5),
+        );
+        compare(
+            &format!("`vm`: `{verb}` alone"),
+            of(&|round| round[which][0]),
+            ("bare restore to the agent's greeting", of(&|round| round[2][0])),
+            Goal::None,
+        );
     }
 
     rig.create("deep", "--backend vm");
@@ -133,8 +171,14 @@ pub fn measure(rig: &Rig) {
     home.time(&format!("fork box --name idle --count {FORKS}"));
     let alone = bare.restore();
     std::thread::sleep(Duration::from_secs(10));
-    let each = (1..=FORKS).map(|fork| home.ask::<Usage>(&format!("stats idle-{fork}")).host_memory.0 as f64).sum::<f64>() / f64::from(FORKS);
-    let work = format!("`vm`: each of {FORKS} idle forks with its supervisor, above a bare QEMU's {}", megabytes(alone.private_memory() as f64));
+    let each = (1..=FORKS)
+        .map(|fork| home.ask::<Usage>(&format!("stats idle-{fork}")).host_memory.0 as f64)
+        .sum::<f64>()
+        / f64::from(FORKS);
+    let work = format!(
+        "`vm`: each of {FORKS} idle forks with its supervisor, above a bare QEMU's {}",
+        megabytes(alone.private_memory() as f64)
+    );
     amount(&work, each - alone.private_memory() as f64, Some(15.0 * MB));
     home.clear();
 }

@@ -102,7 +102,8 @@ pub fn compare_in(unit: fn(f64) -> String, work: &str, ours: f64, (peer, theirs)
 }
 
 pub fn amount(work: &str, bytes: f64, most: Option<f64>) {
-    let goal = most.map(|most| format!("under {} MB: {}", most / MB, verdict(bytes < most))).unwrap_or_default();
+    let goal =
+        most.map(|most| format!("under {} MB: {}", most / MB, verdict(bytes < most))).unwrap_or_default();
     println!("| {work} | {} | | | {goal} |", megabytes(bytes));
 }
 
@@ -123,7 +124,8 @@ impl Home {
     /// `marcot` with these words; what follows ` -- ` is a line for the guest's shell.
     pub fn command(&self, words: &str) -> Command {
         let mut command = Command::new(Home::program());
-        let (words, script) = words.split_once(" -- ").map_or((words, None), |(words, script)| (words, Some(script)));
+        let (words, script) =
+            words.split_once(" -- ").map_or((words, None), |(words, script)| (words, Some(script)));
         command.env("MARCOT_HOME", &self.0).env_remove("MARCOT_BACKEND").args(words.split(' '));
         command.args(script.into_iter().flat_map(|script| ["--", "sh", "-c", script]));
         command
@@ -195,7 +197,10 @@ fn fixture(name: &str) -> PathBuf {
 
 impl Rig {
     pub fn new() -> Rig {
-        assert!(rustix::process::geteuid().is_root(), "the benchmark runs as root, as podman is fastest then");
+        assert!(
+            rustix::process::geteuid().is_root(),
+            "the benchmark runs as root, as podman is fastest then"
+        );
         let dir = tempfile::tempdir_in("/var/tmp").unwrap();
         let (home, tar) = (Home::new(dir.path().join("home")), fixture("debian.tar"));
         Rig { debian: format!("rootfs:{}", tar.display()), tar, home, dir, podman: OnceCell::new() }

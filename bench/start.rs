@@ -16,17 +16,27 @@ pub fn commands(rig: &Rig) {
     let (home, podman, root) = (&rig.home, rig.podman(), rig.path("root"));
     time(&mut shell(&format!("mkdir {0} && tar -xf {1} -C {0}", root.display(), rig.tar.display())));
     let mut bubblewrap = Command::new("bwrap");
-    bubblewrap.args(["--unshare-all", "--bind"]).arg(&root).args(["/", "--proc", "/proc", "--dev", "/dev", "true"]);
+    bubblewrap
+        .args(["--unshare-all", "--bind"])
+        .arg(&root)
+        .args(["/", "--proc", "/proc", "--dev", "/dev", "true"]);
     rig.create("box", "--backend namespace");
     settle();
 
     let [ours, theirs, bare] = in_turns(
         31,
-        [&mut || time(&mut run_true(rig, home, "namespace")), &mut || podman.run("--rm", &["true"]), &mut || time(&mut bubblewrap)],
+        [
+            &mut || time(&mut run_true(rig, home, "namespace")),
+            &mut || podman.run("--rm", &["true"]),
+            &mut || time(&mut bubblewrap),
+        ],
     );
     compare("`namespace`: `run true`", ours, ("`podman run`", theirs), Goal::Faster(4.0));
     compare("`namespace`: `run true`", ours, ("bubblewrap", bare), Goal::None);
-    let [ours, theirs] = in_turns(31, [&mut || home.time("exec box true"), &mut || time(&mut podman.command("exec box true"))]);
+    let [ours, theirs] = in_turns(
+        31,
+        [&mut || home.time("exec box true"), &mut || time(&mut podman.command("exec box true"))],
+    );
     compare("`namespace`: `exec true`, with its node", ours, ("`podman exec`", theirs), Goal::Faster(8.0));
 
     time(&mut run_true(rig, home, "vm"));
@@ -41,8 +51,11 @@ pub fn commands(rig: &Rig) {
 fn peak_memory(work: impl FnOnce()) -> f64 {
     let (done, program) = (AtomicBool::new(false), Home::program());
     let now = || {
-        let pids = std::fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse::<u32>().ok());
-        let ours = pids.filter(|pid| std::fs::read_link(format!("/proc/{pid}/exe")).is_ok_and(|exe| exe == program));
+        let pids = std::fs::read_dir("/proc")
+            .unwrap()
+            .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse::<u32>().ok());
+        let ours =
+            pids.filter(|pid| std::fs::read_link(format!("/proc/{pid}/exe")).is_ok_and(|exe| exe == program));
         ours.map(|pid| memory(pid, "status", "VmHWM:")).sum::<f64>()
     };
     std::thread::scope(|scope| {
@@ -71,7 +84,8 @@ pub fn import(rig: &Rig) {
         settle();
         podman.import(&rig.tar) + podman.run("--rm", &["true"])
     };
-    let [namespace, vm, theirs] = in_turns(3, [&mut || first_run("namespace"), &mut || first_run("vm"), &mut podman]);
+    let [namespace, vm, theirs] =
+        in_turns(3, [&mut || first_run("namespace"), &mut || first_run("vm"), &mut podman]);
     let size = rig.tar.metadata().unwrap().len() as f64 / MB;
     for (backend, ours) in [("namespace", namespace), ("vm", vm)] {
         let work = format!("`{backend}`: a {size:.0} MB root tar, to the end of its first `run true`");

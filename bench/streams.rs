@@ -42,10 +42,22 @@ pub fn measure(rig: &Rig) {
         };
         let [inwards, outwards, stdout, pipe] = in_turns(
             rounds,
-            [&mut copy_in, &mut || into_file(format!("$marcot cp box:/big {copy}")), &mut through_stdout, &mut || into_file(format!("cat {big} | cat >{copy}"))],
+            [
+                &mut copy_in,
+                &mut || into_file(format!("$marcot cp box:/big {copy}")),
+                &mut through_stdout,
+                &mut || into_file(format!("cat {big} | cat >{copy}")),
+            ],
         );
-        for (work, ours) in [("`cp` in, with its node", inwards), ("`cp` out", outwards), ("through stdout", stdout)] {
-            compare(&format!("`{backend}`: 1 GiB, {work}"), ours, ("a host pipe into a file", pipe), Goal::Within(3.0).on(backend));
+        for (work, ours) in
+            [("`cp` in, with its node", inwards), ("`cp` out", outwards), ("through stdout", stdout)]
+        {
+            compare(
+                &format!("`{backend}`: 1 GiB, {work}"),
+                ours,
+                ("a host pipe into a file", pipe),
+                Goal::Within(3.0).on(backend),
+            );
         }
         let bound = |most: f64| (backend == "namespace").then_some(most * MB);
         amount(&format!("`{backend}`: the supervisor's peak memory meanwhile"), peak, bound(64.0));
@@ -56,6 +68,10 @@ pub fn measure(rig: &Rig) {
         std::thread::sleep(Duration::from_secs(5));
         let spent = cpu_time(pid).saturating_sub(before).as_secs_f64() * 1e3;
         println!("| `{backend}`: the idle supervisor's CPU time in 5 s | {spent:.2} ms | | | |");
-        amount(&format!("`{backend}`: its private memory"), memory(pid, "smaps_rollup", "Anonymous:"), bound(10.0));
+        amount(
+            &format!("`{backend}`: its private memory"),
+            memory(pid, "smaps_rollup", "Anonymous:"),
+            bound(10.0),
+        );
     }
 }

@@ -125,6 +125,8 @@ pub struct ExecResult {
     /// The node that it made. Null if history is off or manual, or the capture failed.
     pub node: Option<String>,
     pub capture_error: Option<Error>,
+    /// How long it took to record the node.
+    pub capture_time: Span,
 }
 
 /// Sends a job's output from `offset` on, takes its input, and replies when it has ended.

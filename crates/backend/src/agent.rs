@@ -33,10 +33,14 @@ pub fn lost(error: io::Error) -> Error {
 /// The error for what the agent could not do.
 pub fn refused(failure: Failure) -> Error {
     let (code, hint) = match failure.cause {
-        Cause::System => match failure.errno.map(|errno| Code::of(io::Error::from_raw_os_error(errno).kind())) {
-            Some(Code::NoSpace) => (Code::NoSpace, Some("remove files in the sandbox, or give it a larger --disk")),
-            code => (code.unwrap_or(Code::Io), None),
-        },
+        Cause::System => {
+            match failure.errno.map(|errno| Code::of(io::Error::from_raw_os_error(errno).kind())) {
+                Some(Code::NoSpace) => {
+                    (Code::NoSpace, Some("remove files in the sandbox, or give it a larger --disk"))
+                }
+                code => (code.unwrap_or(Code::Io), None),
+            }
+        }
         Cause::Invalid => (Code::InvalidArgument, None),
         Cause::NoSuchProgram => (Code::CommandNotFound, Some("for a line of shell, use: sh -c '…'")),
         Cause::NotExecutable => (Code::NotExecutable, None),

@@ -73,7 +73,8 @@ impl Cache {
                 return Ok(entry);
             }
             fs_err::create_dir_all(&self.dir)?;
-            let lock = fs_err::File::options().read(true).write(true).create(true).open(self.lock_path(key))?;
+            let lock =
+                fs_err::File::options().read(true).write(true).create(true).open(self.lock_path(key))?;
             let lock = File::from(lock);
             // Waiting for the exclusive lock would wait for everyone who goes on to use the entry.
             match lock.try_lock() {
@@ -86,7 +87,8 @@ impl Cache {
         lock.set_len(0)?;
         remove_tree(&path)?;
         fs_err::create_dir(&path)?;
-        let made = make(&path).and_then(|size| Ok(lock.write_all_at(format!("{size} {}", boot_id()?).as_bytes(), 0)?));
+        let made = make(&path)
+            .and_then(|size| Ok(lock.write_all_at(format!("{size} {}", boot_id()?).as_bytes(), 0)?));
         if let Err(error) = made {
             let _ = self.discard(key, &lock);
             return Err(error);
@@ -107,12 +109,13 @@ impl Cache {
 
     /// The keys that start with `prefix`, the most recently used first.
     pub fn keys(&self, prefix: &str) -> Vec<String> {
-        let mut found: Vec<(SystemTime, String)> = (std::fs::read_dir(&self.dir).into_iter().flatten().flatten())
-            .filter_map(|entry| {
-                let key = entry.file_name().to_str()?.strip_suffix(".lock")?.to_owned();
-                key.starts_with(prefix).then_some((entry.metadata().ok()?.modified().ok()?, key))
-            })
-            .collect();
+        let mut found: Vec<(SystemTime, String)> =
+            (std::fs::read_dir(&self.dir).into_iter().flatten().flatten())
+                .filter_map(|entry| {
+                    let key = entry.file_name().to_str()?.strip_suffix(".lock")?.to_owned();
+                    key.starts_with(prefix).then_some((entry.metadata().ok()?.modified().ok()?, key))
+                })
+                .collect();
         found.sort_unstable_by(|a, b| b.cmp(a));
         found.into_iter().map(|(_, key)| key).collect()
     }

@@ -1,5 +1,6 @@
 //! A running operation's dealings with its caller.
 
+use std::collections::HashSet;
 use std::io;
 use std::sync::Arc;
 
@@ -30,14 +31,18 @@ pub struct Events {
     room: Arc<Semaphore>,
 }
 
-pub struct EventQueue(mpsc::UnboundedReceiver<Queued>);
+pub struct EventQueue {
+    queue: mpsc::UnboundedReceiver<Queued>,
+    /// Twenty forks have the same thing to say, and the caller hears it once.
+    notices: HashSet<String>,
+}
 
 impl Io {
     pub fn pair() -> (Io, Caller) {
         let (input_sender, input) = mpsc::channel(BACKLOG);
         let (queue, events) = mpsc::unbounded_channel();
         let io = Io { input, events: Events { queue, room: Arc::new(Semaphore::new(BACKLOG)) } };
-        (io, Caller { input: input_sender, events: EventQueue(events) })
+        (io, Caller { input: input_sender, events: EventQueue { queue: events, notices: HashSet::new() } })
     }
 
     /// For a step of a larger operation, which has no input.
@@ -48,12 +53,17 @@ impl Io {
 
 impl EventQueue {
     pub async fn next(&mut self) -> Option<Event> {
-        self.0.recv().await.map(|(event, _)| event)
+        loop {
+            match self.queue.recv().await?.0 {
+                Event::Notice { message } if !self.notices.insert(message.clone()) => {}
+                event => return Some(event),
+            }
+        }
     }
 
     /// Takes no more events; those that are queued can still be read.
     pub fn close(&mut self) {
-        self.0.close();
+        self.queue.close();
     }
 }
 

@@ -406,10 +406,11 @@ impl Supervisor {
             duration: Some(result.duration.0),
             ..Note::of(NodeKind::Command)
         };
+        let start = Instant::now();
         match self.record(&mut timeline, note).await {
             Ok(node) => result.node = node.map(|node| node.id.to_string()).or(result.node),
             Err(error) => (result.node, result.capture_error) = (None, Some(error)),
         }
-        result
+        ExecResult { capture_time: Span(start.elapsed()), ..result }
     }
 }

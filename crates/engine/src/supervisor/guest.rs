@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use marcot_api::{Code, Error, History, LifecycleKind, Result, State};
+use marcot_api::{Code, Error, Event, History, LifecycleKind, Result, State};
 use marcot_backend::{Launch, Machine, Remains, Start, agent};
 use marcot_protocol::Request;
 use marcot_store::TreeId;
@@ -142,6 +142,7 @@ impl Supervisor {
         events: &Events,
     ) -> Result<()> {
         let (sandbox, log) = (self.sandbox().clone(), self.log.clone());
+        let (report, is_first) = (events.reporter(), timeline.generation == 0);
         let launch = Launch {
             dir: sandbox.dir.guest(),
             owner: sandbox.id.clone(),
@@ -152,7 +153,12 @@ impl Supervisor {
             track: sandbox.track(origin.known),
             setup: sandbox.setup()?,
             console: Arc::new(move |text| _ = log.output(None, text)),
-            report: events.reporter(),
+            // What a backend has to say about this host, it said at the first start.
+            report: Arc::new(move |event| {
+                if is_first || !matches!(event, Event::Notice { .. }) {
+                    report(event);
+                }
+            }),
         };
         let machine = marcot_backend::launch(sandbox.record.backend, &self.host, launch).await?;
         timeline.restart(origin);
