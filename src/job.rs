@@ -8,10 +8,13 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use marcot::Call;
-use marcot::api::{Code, Error, Event, ExecResult, Input, Operation, Result, Signal, Size, Started, Stdio};
+use marcot::api::{
+    Code, Error, Event, ExecResult, Input, Operation, Result, SendSignal, Signal, Size, Started, Stdio,
+};
 use rustix::io::Errno;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Notify, mpsc};
+use tokio::time::{sleep, timeout};
 
 use crate::Status;
 use crate::output::{Output, write_all};
@@ -56,7 +59,8 @@ pub async fn attend(
     }
     out.end_progress();
     if let Some(first) = first {
-        let left = relay(&mut call, first, out, role).await.map_err(|error| error.started(Started::Yes))?;
+        let left =
+            relay(session, &mut call, first, role).await.map_err(|error| error.started(Started::Yes))?;
         if let Some(signal) = left {
             return Ok(128 + signal.number());
         }
@@ -80,7 +84,8 @@ fn warn_about(result: &ExecResult, out: &Output) {
     if result.out_of_memory {
         out.warn("the command ran out of memory");
     }
-    if result.truncated {
+    // Output that was streamed has had a warning at each gap.
+    if result.truncated && out.json {
         out.warn(&format!("the output is truncated: {} of it is missing", Size(result.lost_bytes)));
     }
     if let Some(error) = &result.capture_error {
@@ -91,24 +96,39 @@ fn warn_about(result: &ExecResult, out: &Output) {
 /// Passes output one way, and input and signals the other, until the reply is ready.
 /// If it leaves before that, it names the signal that a local process would have died of.
 async fn relay(
+    session: &Session<'_>,
     call: &mut Call<ExecResult>,
     first: Event,
-    out: &Output,
     role: Role,
 ) -> Result<Option<Signal>> {
-    let input = call.input();
-    let on_terminal = matches!(first, Event::Started { terminal: true, .. });
+    let (out, input) = (session.out, call.input());
+    let Event::Started { sandbox, job, terminal: on_terminal } = first else {
+        return Err(Error::internal("a command's first event was not its start"));
+    };
+    let send = async |signal| match role.forwards_stdin {
+        // In the call's own input it would wait behind data that the command does not read.
+        true => {
+            drop(session.client.send(SendSignal { sandbox: sandbox.clone(), job: job.clone(), signal }).await)
+        }
+        false => drop(input.send(Input::Signal { signal }).await),
+    };
     // Signals are caught first, so that none can leave the terminal raw.
     let mut signals = Signals::catch()?;
     let raw = on_terminal && role.forwards_stdin && io::stdin().is_terminal();
     let _raw = raw.then(Raw::enter).transpose()?;
-    let stdin =
-        async { if role.forwards_stdin { forward_stdin(input.clone()).await } else { pending().await } };
+    let stdin = async {
+        let error = if role.forwards_stdin { forward_stdin(input.clone()).await } else { pending().await };
+        // The rest of its input will never come.
+        if role.owner {
+            _ = timeout(GRACE, send(if raw { Signal::HUP } else { Signal::KILL })).await;
+        }
+        error
+    };
     // Since when the reader has been waited for, and whether it has left.
     let (stalled, unread) = (Cell::new(None), Notify::new());
     let output = async {
-        let (mut writer, mut next, mut gaps) = (Writer::default(), Some(first), 0);
-        while let Some(event) = next {
+        let mut writer = Writer::default();
+        while let Some(event) = call.event().await {
             match out.report(event) {
                 Some(Event::Output { stream, data, .. }) => {
                     stalled.set(Some(Instant::now()));
@@ -120,35 +140,34 @@ async fn relay(
                         (false, false) => return writer.finish().await.map(|()| Some(pipe())),
                     }
                 }
-                Some(Event::Gap { offset, length }) if gaps < MAX_GAP_WARNINGS => {
-                    gaps += 1;
-                    out.warn(&format!("{} of output is missing at offset {offset}", Size(length)));
+                Some(Event::Gap { offset, length }) => {
+                    out.warn(&format!(
+                        "the output is truncated: {} is missing at offset {offset}",
+                        Size(length)
+                    ));
                 }
                 _ => {}
             }
-            next = call.event().await;
         }
         stalled.set(Some(Instant::now()));
         writer.finish().await.map(|()| None)
     };
     let end_unread = async {
         unread.notified().await;
-        _ = input.send(Input::Signal { signal: pipe() }).await;
+        send(pipe()).await;
         // Its own writes never fail, so one that ignores the signal would go on for ever.
-        tokio::time::sleep(GRACE).await;
-        _ = input.send(Input::Signal { signal: Signal::KILL }).await;
+        sleep(GRACE).await;
+        send(Signal::KILL).await;
         pending().await
     };
     tokio::select! {
         result = output => result,
         error = stdin => Err(error),
-        signal = signals.pass_on(&input, &stalled) => Ok(Some(signal)),
+        signal = signals.pass_on(&send, &stalled) => Ok(Some(signal)),
         error = resize(&input), if on_terminal => Err(error),
         never = end_unread => never,
     }
 }
-
-const MAX_GAP_WARNINGS: u32 = 10;
 
 fn pipe() -> Signal {
     "PIPE".parse().expect("it is a signal")
@@ -189,13 +208,13 @@ impl Signals {
     }
 
     /// Passes signals on, a second Ctrl-C as KILL. Returns the one that ends this process instead: a third
-    /// Ctrl-C, or one whose effect cannot be waited for because the output or the input is stuck.
-    async fn pass_on(&mut self, input: &mpsc::Sender<Input>, stalled: &Cell<Option<Instant>>) -> Signal {
+    /// Ctrl-C, or one whose effect cannot be waited for because the reader or the sandbox is stuck.
+    async fn pass_on(&mut self, send: &impl AsyncFn(Signal), stalled: &Cell<Option<Instant>>) -> Signal {
         let (mut interrupts, mut ending) = (0, None);
         loop {
             let received = tokio::select! {
                 received = self.next() => received,
-                () = tokio::time::sleep(GRACE), if ending.is_some() => match ending {
+                () = sleep(GRACE), if ending.is_some() => match ending {
                     Some(signal) if stalled.get().is_some_and(|since| since.elapsed() >= GRACE / 2) => return signal,
                     _ => continue,
                 },
@@ -206,7 +225,7 @@ impl Signals {
                 (Signal::INT, 3..) => return received,
                 _ => received,
             };
-            if tokio::time::timeout(GRACE, input.send(Input::Signal { signal })).await.is_err() {
+            if timeout(GRACE, send(signal)).await.is_err() {
                 return received;
             }
             // A pager that is still open gets Ctrl-C too, and goes on reading afterwards.
