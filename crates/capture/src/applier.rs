@@ -260,6 +260,7 @@ impl Audit<'_> {
             let kept = match (promise.shape, shadow.entry_at(path)) {
                 (Shape::Nothing, None | Some(Entry::Void)) | (Shape::Omitted, _) => true,
                 (Shape::File { meta, content }, Some(Entry::File(key))) => {
+                    shadow.applied.insert(key);
                     let file = shadow.file_mut(key);
                     file.places.len() == 1
                         && file.sent.is_some_and(|sent| (sent.meta, sent.content) == (meta, Some(content)))

@@ -102,7 +102,11 @@ impl Pass<'_> {
                 let source = lower.clone().into();
                 self.sink.edit(Edit::Graft { path: path.to_vec().into(), origin: Origin::Lower, source })?;
                 // That may have brought back the old state of a hard link that has changed since.
-                for key in self.shadow.indexed.values().copied().collect::<Vec<_>>() {
+                let mut doubted: Vec<_> = self.shadow.indexed.values().copied().collect();
+                if self.shadow.blind_spot {
+                    doubted.extend(std::mem::take(&mut self.shadow.applied));
+                }
+                for key in doubted {
                     self.shadow.file_mut(key).sent = None;
                     self.want(key, Suspicion::Written);
                 }

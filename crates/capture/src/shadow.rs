@@ -110,6 +110,9 @@ pub struct Shadow {
     pub indexed: BTreeMap<Name, Key>,
     /// The files that found no watch. They are looked at whenever a name has been made.
     pub unwatched: BTreeSet<Key>,
+    /// The files that an apply made. The host may still take one for a hard link of a lower file that its
+    /// tree no longer has, because that went to an ignored place.
+    pub applied: BTreeSet<Key>,
     /// Names in all directories together.
     pub entries: usize,
 
@@ -134,6 +137,7 @@ impl Shadow {
             watches: HashMap::new(),
             indexed: BTreeMap::new(),
             unwatched: BTreeSet::new(),
+            applied: BTreeSet::new(),
             entries: 0,
             marks: BTreeMap::from([(ROOT, Marks { scan: true, ..Marks::default() })]),
             suspects: BTreeMap::new(),
@@ -184,6 +188,7 @@ impl Shadow {
     /// Returns the watch that it had.
     pub fn remove_file(&mut self, key: Key) -> Option<Watch> {
         self.unwatched.remove(&key);
+        self.applied.remove(&key);
         self.suspects.remove(&key);
         let file = self.files.remove(&key)?;
         self.release(file.watch, Target::File(key))
