@@ -65,7 +65,7 @@ pub fn open_dir(dir: impl AsFd, path: &str) -> io::Result<OwnedFd> {
 
 pub fn read_text(dir: impl AsFd, path: &str) -> io::Result<String> {
     let file = rustix::fs::openat(dir, path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?;
-    let mut text = Vec::with_capacity(512);
+    let mut text = Vec::with_capacity(8 << 10);
     // `take` spares the calls with which a `File` would ask for its size.
     File::from(file).take(u64::MAX).read_to_end(&mut text)?;
     Ok(String::from_utf8_lossy(&text).into_owned())

@@ -49,7 +49,8 @@ pub enum Request {
     /// Answers `Outcome<Vec<JobSummary>>`: the jobs whose exit has not yet been sent.
     Jobs,
     File(FileRequest),
-    /// Stops every process but the agent, and answers once they stand still.
+    /// Stops every process but the agent, and answers once they stand still. Up to the thaw, jobs do not start
+    /// and send nothing more, and file operations wait before they change anything.
     Freeze,
     Thaw,
     /// Sends `signal` to every process, kills those that are left after `grace`, and answers once all are gone.

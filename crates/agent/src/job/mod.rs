@@ -48,6 +48,8 @@ struct Job {
     exit: Option<oneshot::Sender<Exit>>,
     /// A SIGKILL came from the host, and so not from the kernel.
     killed: bool,
+    /// The count of kills for want of memory at its start.
+    oom_kills: u64,
     terminal: Option<Rc<AsyncFd<OwnedFd>>>,
     streams: Option<(mpsc::UnboundedSender<Sender>, mpsc::UnboundedSender<Receiver>)>,
 }
@@ -56,7 +58,7 @@ pub struct Jobs {
     workloads: &'static Workloads,
     table: RefCell<BTreeMap<JobId, Job>>,
     reaped: Notify,
-    /// The kernel's count of kills for want of memory, when the last process was reaped while it was known.
+    /// The count of kills for want of memory when a job last failed, which accounts for all up to then.
     oom_kills: Cell<u64>,
 }
 
@@ -113,21 +115,25 @@ impl Jobs {
             if let Some(job) = table.values_mut().find(is_it)
                 && let Some(exit) = job.exit.take()
             {
-                let _ = exit.send(self.classify(status, job.killed));
+                let _ = exit.send(self.classify(status, job));
             }
         }
         self.workloads.sweep();
         self.reaped.notify_waiters();
     }
 
-    fn classify(&self, status: WaitStatus, killed: bool) -> Exit {
+    fn classify(&self, status: WaitStatus, job: &Job) -> Exit {
         let byte = |number: i32| u8::try_from(number).unwrap_or(u8::MAX);
-        // Looked at with every exit, so that a kill within one job is not blamed on the next.
-        let count = self.workloads.cgroups.map_or(0, |cgroups| cgroups.oom_kills());
-        let starved = count > self.oom_kills.replace(count);
+        // The kernel does not say who sent a SIGKILL, only how many it has sent for want of memory.
+        let starved = status.exit_status() != Some(0) && {
+            let count = self.workloads.oom_kills();
+            count > self.oom_kills.replace(count).max(job.oom_kills)
+        };
         match status.terminating_signal() {
-            Some(libc::SIGKILL) if starved && !killed => Exit::OutOfMemory,
+            Some(libc::SIGKILL) if starved && !job.killed => Exit::OutOfMemory,
             Some(signal) => Exit::Signal(byte(signal)),
+            // How a shell reports that its last command was killed.
+            None if starved && status.exit_status() == Some(128 + libc::SIGKILL) => Exit::OutOfMemory,
             None => Exit::Code(status.exit_status().map_or(u8::MAX, byte)),
         }
     }
@@ -149,8 +155,15 @@ impl Jobs {
             stdin: spawn.stdin,
         };
         let (pid, (exit, exited)) = (Arc::new(AtomicI32::new(0)), oneshot::channel());
-        let job =
-            Job { summary, pid: pid.clone(), exit: Some(exit), killed: false, terminal: None, streams: None };
+        let job = Job {
+            summary,
+            pid: pid.clone(),
+            exit: Some(exit),
+            killed: false,
+            oom_kills: self.workloads.oom_kills(),
+            terminal: None,
+            streams: None,
+        };
         self.table.borrow_mut().insert(id.clone(), job);
 
         drop(thawed().await);

@@ -150,7 +150,6 @@ impl Cgroups {
         tolerate(self.set_frozen(false));
     }
 
-    /// How many processes the kernel has killed for want of memory.
     pub fn oom_kills(&self) -> u64 {
         self.read("memory.events").and_then(|text| field(&text, "oom_kill")).unwrap_or_default()
     }

@@ -179,6 +179,11 @@ impl Workloads {
         }
     }
 
+    /// How many processes the kernel has killed for want of memory. Without cgroups, that is on the whole host.
+    pub fn oom_kills(&self) -> u64 {
+        self.cgroups.map_or_else(processes::oom_kills, Cgroups::oom_kills)
+    }
+
     pub fn usage(&self) -> Outcome<Usage> {
         let disk = rustix::fs::statvfs("/").context("measuring the disk")?;
         Ok(Usage {

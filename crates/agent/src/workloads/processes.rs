@@ -10,7 +10,7 @@ use rustix::fs::{AtFlags, Mode, OFlags};
 use rustix::thread::UnshareFlags;
 
 use super::kill;
-use crate::guest::{guest, open_dir, read_text};
+use crate::guest::{field, guest, open_dir, read_text};
 
 /// The numbered entries of a directory in `/proc`, read as they are needed, so that late ones are seen too.
 fn numbered(dir: &str) -> impl Iterator<Item = i32> + use<> {
@@ -93,6 +93,10 @@ impl Status {
             resident_pages: number(21)?,
         })
     }
+}
+
+pub fn oom_kills() -> u64 {
+    read_text(&guest().proc, "vmstat").ok().and_then(|text| field(&text, "oom_kill")).unwrap_or_default()
 }
 
 pub fn usage() -> Usage {

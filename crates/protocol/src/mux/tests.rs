@@ -115,3 +115,15 @@ async fn a_guest_that_breaks_a_bound_loses_its_channel() {
         assert!(error.contains(why), "{error}");
     }
 }
+
+#[tokio::test]
+async fn a_sender_learns_that_its_reader_has_left_without_sending() {
+    let (mux, mut streams) = pair().await;
+    let (mut host, mut guest) = open(&mux, &mut streams).await;
+    assert!(timeout(MOMENT, guest.tx.closed()).await.is_err() && !guest.tx.is_closed());
+    guest.tx.send(&7_u8).await.unwrap();
+    assert_eq!(host.rx.message::<u8>().await.unwrap(), 7);
+    drop(host.rx);
+    guest.tx.closed().await;
+    assert!(guest.tx.is_closed());
+}
