@@ -56,7 +56,8 @@ impl Supervisor {
     pub(super) async fn pause(&self) -> Result<SandboxInfo> {
         if self.state() != State::Paused {
             let _between_captures = self.timeline.lock().await;
-            if self.sandbox().allow(Trigger::Pause)? != self.state() {
+            let state = self.sandbox().allow(Trigger::Pause)?;
+            if state != self.state() {
                 self.machine()?.pause().await?;
                 self.arrive(Trigger::Pause, LifecycleKind::Paused)?;
             }
