@@ -30,8 +30,8 @@ use crate::{Image, Images};
 
 /// `cap_net_raw` and `cap_dac_override`, with a newline among the bytes.
 const CAPABILITY: &[u8] = b"\x01\0\0\x02\n\x20\0\0\0\0\0\0\0\0\0\0\0\0\0\0";
-/// `user::rw-, user:10:r--, group::r--, mask::r--, other::r--`
-const ACL: &[u8] = b"\x02\0\0\0\x01\0\x06\0\xff\xff\xff\xff\x02\0\x04\0\n\0\0\0\x04\0\x04\0\xff\xff\xff\xff\
+/// `user::rw-, user:0:r--, group::r--, mask::r--, other::r--`
+const ACL: &[u8] = b"\x02\0\0\0\x01\0\x06\0\xff\xff\xff\xff\x02\0\x04\0\0\0\0\0\x04\0\x04\0\xff\xff\xff\xff\
                      \x10\0\x04\0\xff\xff\xff\xff\x20\0\x04\0\xff\xff\xff\xff";
 
 struct World {

@@ -111,6 +111,8 @@ fn podman_loads_a_saved_commit_and_sees_its_files() {
     save(&world, "team/app:v1", &world.path("app.tar")).unwrap();
     let id = world.sh(r#"p() { podman --root "$PWD/root" --runroot "$PWD/run" --tmpdir "$PWD/tmp" --storage-driver vfs \
             --storage-opt vfs.ignore_chown_errors=true --cgroup-manager cgroupfs --events-backend none "$@"; }
+        # This ends the process that podman leaves behind for an ordinary user.
+        trap 'p system migrate >&2' EXIT
         p load -q -i app.tar >&2; p create --pull never --network none --name c docker.io/team/app:v1 >&2; p export -o seen.tar c
         p image inspect --format '{{.Id}}' docker.io/team/app:v1; p rm c >&2; p rmi -a >&2
         skopeo inspect docker-archive:app.tar >&2; skopeo inspect oci-archive:app.tar:v1 >&2"#);
