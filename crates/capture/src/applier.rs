@@ -254,7 +254,13 @@ impl Audit<'_> {
             shadow.doubt(path);
         }
         for path in &self.dirs {
-            doubt_meta(shadow, path);
+            match shadow.entry_at(path) {
+                // The guest made it, so the host does not have it.
+                Some(Entry::Dir(id)) if id >= first_new && shadow.dir(id).lower.is_none() => {
+                    shadow.doubt(path)
+                }
+                _ => doubt_meta(shadow, path),
+            }
         }
         for (path, promise) in self.promises {
             let kept = match (promise.shape, shadow.entry_at(path)) {
