@@ -116,13 +116,17 @@ async fn relay(
     let mut signals = Signals::catch()?;
     let raw = on_terminal && role.forwards_stdin && io::stdin().is_terminal();
     let _raw = raw.then(Raw::enter).transpose()?;
+    let unreadable = Cell::new(None);
     let stdin = async {
-        let error = if role.forwards_stdin { forward_stdin(input.clone()).await } else { pending().await };
+        let error = forward_stdin(input.clone()).await;
+        // A terminal that cannot be read has hung up.
+        unreadable.set((!raw).then_some(error));
         // The rest of its input will never come.
         if role.owner {
-            _ = timeout(GRACE, send(if raw { Signal::HUP } else { Signal::KILL })).await;
+            send(if raw { Signal::HUP } else { Signal::KILL }).await;
+            pending::<()>().await;
         }
-        error
+        Ok(Some(Signal::HUP))
     };
     // Since when the reader has been waited for, and whether it has left.
     let (stalled, unread) = (Cell::new(None), Notify::new());
@@ -141,6 +145,7 @@ async fn relay(
                     }
                 }
                 Some(Event::Gap { offset, length }) => {
+                    std::mem::take(&mut writer).finish().await?;
                     out.warn(&format!(
                         "the output is truncated: {} is missing at offset {offset}",
                         Size(length)
@@ -160,13 +165,14 @@ async fn relay(
         send(Signal::KILL).await;
         pending().await
     };
-    tokio::select! {
+    let result = tokio::select! {
         result = output => result,
-        error = stdin => Err(error),
+        result = stdin, if role.forwards_stdin => result,
         signal = signals.pass_on(&send, &stalled) => Ok(Some(signal)),
         error = resize(&input), if on_terminal => Err(error),
         never = end_unread => never,
-    }
+    };
+    unreadable.take().map_or(result, Err)
 }
 
 fn pipe() -> Signal {

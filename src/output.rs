@@ -5,7 +5,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::{Mutex, OnceLock};
 
 use console::{Color, style};
-use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::{MultiProgress, ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 use marcot::api::{Error, Event, Progress, Result};
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
@@ -177,9 +177,13 @@ impl Bars {
         }
         let index = known.unwrap_or_else(|| {
             let look = ProgressStyle::with_template(if progress.total.is_some() { BAR } else { COUNT });
-            let bar = self.all.add(ProgressBar::no_length().with_finish(ProgressFinish::AndClear));
-            bar.set_style(look.expect("the templates are valid").progress_chars("--"));
-            bar.set_message(line(&progress.task));
+            let bar = ProgressBar::with_draw_target(progress.total, ProgressDrawTarget::hidden())
+                .with_style(look.expect("the templates are valid").progress_chars("--"))
+                .with_message(line(&progress.task))
+                .with_position(progress.done)
+                .with_finish(ProgressFinish::AndClear);
+            bar.reset_eta();
+            let bar = self.all.add(bar);
             self.tasks.push((progress.task, bar));
             self.tasks.len() - 1
         });

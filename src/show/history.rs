@@ -66,8 +66,6 @@ fn ending(exit_code: Option<u8>, timed_out: bool) -> Option<String> {
 
 pub fn node(node: &Node) -> String {
     let facts = &node.facts;
-    let ending =
-        [ending(facts.exit_code, facts.timed_out), facts.duration.map(|span| format!("after {span}"))];
     fields([
         ("Node", style(line(&node.id)).yellow().to_string()),
         ("Names", names(node)),
@@ -76,7 +74,8 @@ pub fn node(node: &Node) -> String {
         ("Sandbox", line(&facts.sandbox)),
         ("Created", format!("{} ({})", time(facts.created), ago(facts.created))),
         ("Command", facts.command.as_deref().map(command).unwrap_or_default()),
-        ("Result", ending.into_iter().flatten().collect::<Vec<_>>().join(" ")),
+        ("Result", ending(facts.exit_code, facts.timed_out).unwrap_or_default()),
+        ("Took", facts.duration.map(|span| span.to_string()).unwrap_or_default()),
         ("Job", facts.job.as_ref().map(line).unwrap_or_default()),
         ("Beside", line(facts.overlapped.join(" "))),
         ("Message", facts.message.as_ref().map(line).unwrap_or_default()),

@@ -35,7 +35,7 @@ pub enum Endpoint<Tar> {
     Tar(Tar),
 }
 
-/// What [`Client::copy`] is to do. At least one side is a sandbox; as a source it may be stopped.
+/// What [`Client::copy`] is to do. At least one side is a sandbox, which may be stopped.
 pub struct CopyFiles {
     pub from: Endpoint<Box<dyn Read + Send>>,
     pub to: Endpoint<Box<dyn Write + Send>>,
