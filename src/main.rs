@@ -28,12 +28,24 @@ const USAGE: Status = 2;
 
 fn main() {
     marcot::run_internal();
+    keep_freed_memory();
     let words: Vec<OsString> = std::env::args_os().collect();
     let status = match Cli::try_parse_from(&words) {
         Ok(cli) => run(cli),
         Err(error) => args::explain(&error, Manner::of(&words)),
     };
     std::process::exit(status.into());
+}
+
+/// Streams free and allocate large chunks by turns. Left alone, glibc gives a third of them back to the
+/// kernel, and then faults them in again.
+fn keep_freed_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: these only tune the allocator, and there is no other thread yet.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 4 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 16 << 20);
+    }
 }
 
 fn run(cli: Cli) -> Status {
