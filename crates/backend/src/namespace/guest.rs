@@ -143,8 +143,8 @@ impl Guest {
 async fn drain(shared: Arc<Shared>, alarm: OwnedFd, agent: Mux) {
     let draining = async {
         // The alarm is registered only while it is awaited, or each write in the guest would wake this process.
-        // SAFETY: the borrow keeps the descriptor open and the same.
         while let Ok(registered) =
+            // SAFETY: the borrow keeps the descriptor open and the same.
             unsafe { AsyncFd::register_with_interest(alarm.as_fd(), Interest::READABLE) }
         {
             let _ = registered.readable().await;
