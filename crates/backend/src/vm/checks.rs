@@ -8,7 +8,7 @@ use marcot_api::{Check, Code, Error, Result, Verdict};
 use super::disk::Disks;
 use super::flat::Flat;
 use super::mkfs;
-use super::pages::PageMap;
+use super::pages::{PageMap, ZEROS};
 use super::platform::{Accelerator, Platform};
 use super::qemu::{Qemu, Wiring, memory_file};
 use super::ram::Ram;
@@ -73,8 +73,8 @@ fn try_qemu(host: &Host, platform: &Platform, accelerator: Accelerator) -> Resul
     qemu.ready()
         .map_err(|error| error.hint("install the distribution's own QEMU, with its microvm machine"))?;
     let mut ram = Ram::new(flat, qemu.pid());
-    ram.write(&[0], &super::pages::ZEROS)?;
-    ram.changed(&mut |_, _| Ok(()))?;
+    ram.write(&[0], &ZEROS)?;
+    ram.changed(&mut |_| Ok(()))?;
     qemu.kill("it was only a trial");
     pollster::block_on(qemu.ended());
     Ok(())

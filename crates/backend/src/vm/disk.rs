@@ -116,6 +116,7 @@ struct Sets {
     written: PageSet,
     /// Written since the last [`Writable::save`].
     changed: PageSet,
+    writes: u64,
 }
 
 impl Writable {
@@ -129,7 +130,7 @@ impl Writable {
             written.0.extend(words.filter(|(_, word)| *word != 0));
             offset += PAGE_BYTES;
         }
-        let sets = Mutex::new(Sets { changed: written.clone(), written });
+        let sets = Mutex::new(Sets { changed: written.clone(), written, writes: 0 });
         Ok(Writable { store: store.clone(), base, file, sets })
     }
 
@@ -157,6 +158,7 @@ impl Writable {
             return Ok(());
         }
         let mut sets = lock(&self.sets);
+        sets.writes += 1;
         // Even a write that fails may change a page that was written before.
         let words = sets.changed.with(&pages);
         sets.changed.0.extend(words);
@@ -193,6 +195,11 @@ impl Writable {
             }
         }
         Ok(writer)
+    }
+
+    /// Grows with every write.
+    pub fn writes(&self) -> u64 {
+        lock(&self.sets).writes
     }
 
     pub fn sync(&self) -> io::Result<()> {

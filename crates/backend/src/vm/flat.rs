@@ -10,12 +10,14 @@ use marcot_store::{Hash, Store};
 
 use super::disk::{extents, punch};
 use super::jail::RAM_FILE;
-use super::pages::{Change, Groups, PAGE, PAGE_BYTES, PageMap};
+use super::pages::{Change, Groups, PAGE, PAGE_BYTES, PageMap, count_groups};
 use crate::Host;
 use crate::cache::Entry;
 
 /// The most pages that are written into a QEMU, where they are private, rather than into a new flat file.
 const MAX_PATCH: usize = 2048;
+/// The most groups that those may lie in: about what can be unpacked while QEMU starts.
+const MAX_GROUPS: usize = 160;
 /// How many of the most recently used files are tried as the nearest.
 const CANDIDATES: usize = 4;
 /// How many pages are put in the order of their groups at a time.
@@ -92,7 +94,10 @@ impl Flat {
                 best = Some((flat, changes));
             }
         }
-        best.map_or_else(|| Ok((Flat::exact(host, map, near)?, Vec::new())), Ok)
+        match best {
+            Some(best) if count_groups(&best.1) <= MAX_GROUPS => Ok(best),
+            best => Ok((Flat::exact(host, map, best.map_or(near, |(flat, _)| flat.map.root))?, Vec::new())),
+        }
     }
 }
 

@@ -19,7 +19,7 @@ use super::flat::Flat;
 use super::pages::{Change, Groups, PAGE, PageMap, Writer};
 use super::platform::{Accelerator, Platform};
 use super::qemu::{Boot, Qemu, Wiring, silence};
-use super::ram::{CHUNK, Ram};
+use super::ram::{CHUNK, Changed, Ram};
 use super::state::{Description, Root, State};
 use super::{Console, PATIENCE};
 use crate::{Host, agent};
@@ -28,6 +28,9 @@ use crate::{Host, agent};
 const MAX_LAG: Duration = Duration::from_millis(50);
 /// With this many written pages, each of which every checkpoint reads, a new QEMU is worth its cost.
 const UNTIDY_PAGES: usize = 4096;
+
+/// A guest that powers off gets this long, and again, up to so many times, while it still writes to its disk.
+const POWER_OFF: (Duration, usize) = (Duration::from_secs(30), 20);
 
 /// What every guest of one launch is given.
 #[derive(Clone)]
@@ -116,7 +119,7 @@ fn block_within<T>(limit: Duration, work: impl Future<Output = T>) -> Option<T> 
 }
 
 /// The pages that `changes` name, and their content.
-pub fn unpack(host: &Host, mut changes: Vec<Change>) -> Result<(Vec<u64>, Vec<u8>)> {
+fn unpack(host: &Host, mut changes: Vec<Change>) -> Result<(Vec<u64>, Vec<u8>)> {
     changes.sort_unstable_by_key(|(page, place)| (*place, *page));
     let (mut groups, mut data) = (Groups::new(&host.store), Vec::with_capacity(changes.len() * PAGE));
     for (_, place) in &changes {
@@ -271,7 +274,7 @@ impl Guest {
         let last_disk = last.and_then(|last| last.root).map(|root| root.writable);
         let (devices, disk) = self.while_still(|guest| {
             guest.life.qemu().save_devices(|| {
-                guest.ram.changed(&mut |page, content| ram.set(page, content))?;
+                guest.ram.changed(&mut |new| ram.set_apart(new.page, new.content, new.fleeting))?;
                 guest.wiring.disks.writable.save(batch, last_disk)
             })
         })?;
@@ -309,7 +312,7 @@ impl Guest {
             let (saved, old) = (guest.saved.take(), guest.life.qemu());
             let (mut pages, mut data) = (Vec::new(), Vec::new());
             let (devices, ()) = old.save_devices(|| {
-                guest.ram.changed(&mut |page, content| {
+                guest.ram.changed(&mut |Changed { page, content, .. }| {
                     pages.push(page);
                     data.extend_from_slice(content);
                     if pages.len() == CHUNK {
@@ -330,6 +333,22 @@ impl Guest {
             pollster::block_on(old.ended());
             Ok(())
         })
+    }
+
+    /// Has the guest write everything to its disk.
+    pub fn power_off(&mut self) -> Result<()> {
+        self.go_on()?;
+        let (began, (limit, rounds), disk) = (Instant::now(), POWER_OFF, &self.wiring.disks.writable);
+        let mut answer = pin!(agent::call(&self.life.agent, &Request::PowerOff));
+        for _ in 0..rounds {
+            let writes = disk.writes();
+            match block_within(limit, answer.as_mut()) {
+                Some(answer) => return answer,
+                None if disk.writes() == writes => break,
+                None => {}
+            }
+        }
+        Err(self.life.qemu().give_up(&silence("the guest", began.elapsed())))
     }
 
     /// Kills the guest, and waits until QEMU is gone.

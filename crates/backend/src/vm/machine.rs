@@ -131,7 +131,7 @@ impl Machine for Vm {
             self.life.qemu().kill("the guest was shut down");
         }
         self.with(move |guest, layer, store| {
-            let clean = keep.then(|| guest.go_on().and_then(|()| guest.ask(&[Request::PowerOff])));
+            let clean = keep.then(|| guest.power_off());
             guest.end();
             let Some(clean) = clean else { return layer.discard(store) };
             let lost = "the guest did not power off, so its layer may lack its last writes";

@@ -3,6 +3,7 @@
 //! A new version shares every unchanged page and subtree with the old, and holds no reference to it. Pages of
 //! zeros, and subtrees of them, are left out.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use marcot_api::{Code, Error, Result};
@@ -166,6 +167,11 @@ fn update(batch: &Batch, node: Option<Hash>, span: u64, changes: &[Change]) -> R
     put(batch, &slots)
 }
 
+/// How many groups must be unpacked for `changes`.
+pub fn count_groups(changes: &[Change]) -> usize {
+    changes.iter().filter_map(|(_, place)| subtree(*place)).collect::<HashSet<Hash>>().len()
+}
+
 /// Reads pages, and keeps the last group at hand.
 pub struct Groups<'a> {
     store: &'a Store,
@@ -192,26 +198,33 @@ pub struct Writer<'a> {
     batch: &'a Batch,
     map: PageMap,
     cleared: Vec<Change>,
-    /// The pages of each group, and their content.
-    groups: Vec<(Vec<u64>, Vec<u8>)>,
+    /// For lasting pages and for fleeting ones: the pages of each group, and their content.
+    groups: [Vec<(Vec<u64>, Vec<u8>)>; 2],
 }
 
 impl<'a> Writer<'a> {
     pub fn new(batch: &'a Batch, map: PageMap) -> Writer<'a> {
-        Writer { batch, map, cleared: Vec::new(), groups: Vec::new() }
+        Writer { batch, map, cleared: Vec::new(), groups: Default::default() }
     }
 
     pub fn set(&mut self, page: u64, content: &[u8]) -> Result<()> {
+        self.set_apart(page, content, false)
+    }
+
+    /// `fleeting` pages, which will soon change again, are grouped apart from the others. Old groups then hold
+    /// little that later versions must unpack and keep without using it.
+    pub fn set_apart(&mut self, page: u64, content: &[u8], fleeting: bool) -> Result<()> {
         if content == ZEROS {
             return self.clear(page);
         }
-        if self.groups.last().is_none_or(|(pages, _)| pages.len() == GROUP) {
-            if self.groups.len() * GROUP >= BUFFERED {
+        let kind = usize::from(fleeting);
+        if self.groups[kind].last().is_none_or(|(pages, _)| pages.len() == GROUP) {
+            if self.groups.iter().map(Vec::len).sum::<usize>() * GROUP >= BUFFERED {
                 self.flush()?;
             }
-            self.groups.push((Vec::with_capacity(GROUP), Vec::with_capacity(GROUP * PAGE)));
+            self.groups[kind].push((Vec::with_capacity(GROUP), Vec::with_capacity(GROUP * PAGE)));
         }
-        if let Some((pages, data)) = self.groups.last_mut() {
+        if let Some((pages, data)) = self.groups[kind].last_mut() {
             pages.push(page);
             data.extend_from_slice(content);
         }
@@ -229,7 +242,8 @@ impl<'a> Writer<'a> {
     }
 
     fn flush(&mut self) -> Result<()> {
-        let (mut changes, groups) = (std::mem::take(&mut self.cleared), std::mem::take(&mut self.groups));
+        let mut changes = std::mem::take(&mut self.cleared);
+        let groups = Vec::from_iter(std::mem::take(&mut self.groups).into_iter().flatten());
         let put_all = |groups: &[(Vec<u64>, Vec<u8>)]| -> Result<Vec<Change>> {
             let mut changes = Vec::new();
             for (pages, data) in groups {

@@ -17,6 +17,8 @@ use super::pages::{PAGE, PAGE_BYTES};
 
 /// The pages that move between the processes at a time: few enough to stay in the CPU's cache.
 pub const CHUNK: usize = 64;
+/// A page that has changed this many times in a row is expected to change again.
+const FLEETING: u8 = 3;
 
 pub struct Ram {
     pub flat: Flat,
@@ -24,7 +26,22 @@ pub struct Ram {
     /// Where QEMU has mapped the file.
     address: Option<u64>,
     /// The checksum that each written page had when it was last looked at. Others were as in the file.
-    sums: HashMap<u64, u64>,
+    sums: HashMap<u64, Seen>,
+}
+
+#[derive(Clone, Copy)]
+struct Seen {
+    sum: u64,
+    /// How many times in a row it had changed.
+    streak: u8,
+}
+
+/// A page that differs from before.
+pub struct Changed<'a> {
+    pub page: u64,
+    pub content: &'a [u8],
+    /// It changes every time.
+    pub fleeting: bool,
 }
 
 impl Ram {
@@ -43,7 +60,7 @@ impl Ram {
     }
 
     /// Gives `each` the pages that changed since the last call or [`Ram::write`]. The guest must stand still.
-    pub fn changed(&mut self, each: &mut dyn FnMut(u64, &[u8]) -> Result<()>) -> Result<()> {
+    pub fn changed(&mut self, each: &mut dyn FnMut(Changed) -> Result<()>) -> Result<()> {
         let start = self.address()?;
         let pagemap = File::from(fs_err::File::open(self.proc_file("pagemap"))?);
         let mapping = start..start + self.flat.map.bytes();
@@ -55,17 +72,19 @@ impl Ram {
         for pages in written.chunks(CHUNK) {
             self.transfer(libc::process_vm_readv, pages, buffer.as_mut_ptr())?;
             for (page, content) in pages.iter().zip(buffer.chunks_exact(PAGE)) {
-                let sum = xxh3_64(content);
-                let same = match self.sums.insert(*page, sum) {
-                    Some(last) => last == sum,
+                let (sum, last) = (xxh3_64(content), self.sums.get(page).copied());
+                let same = match last {
+                    Some(last) => last.sum == sum,
                     None => self
                         .flat
                         .file
                         .read_exact_at(&mut original, page * PAGE_BYTES)
                         .map(|()| original == content)?,
                 };
+                let streak = if same { 0 } else { last.map_or(0, |last| last.streak).saturating_add(1) };
+                self.sums.insert(*page, Seen { sum, streak });
                 if !same {
-                    each(*page, content)?;
+                    each(Changed { page: *page, content, fleeting: streak >= FLEETING })?;
                 }
             }
         }
@@ -77,7 +96,8 @@ impl Ram {
         assert_eq!(pages.len() * PAGE, data.len());
         for (pages, data) in pages.chunks(CHUNK).zip(data.chunks(CHUNK * PAGE)) {
             self.transfer(libc::process_vm_writev, pages, data.as_ptr().cast_mut())?;
-            self.sums.extend(pages.iter().copied().zip(data.chunks_exact(PAGE).map(xxh3_64)));
+            let seen = data.chunks_exact(PAGE).map(|content| Seen { sum: xxh3_64(content), streak: 0 });
+            self.sums.extend(pages.iter().copied().zip(seen));
         }
         Ok(())
     }
