@@ -37,7 +37,6 @@ pub(super) enum Role {
 /// What the task that sees a job to its end has to know.
 struct Charge {
     role: Role,
-    timeout: Option<Duration>,
     generation: u64,
     /// It has a node from when it started, so its end needs one only if files have changed.
     first_node: Option<String>,
@@ -151,6 +150,7 @@ impl Supervisor {
         let job = Arc::new(Job {
             durable: digest.is_some() || *detach,
             digest,
+            timeout: command.timeout.filter(|timeout| !timeout.0.is_zero()),
             terminal: command.terminal.is_some(),
             takes_stdin: command.stdin,
             foreground: (!detach).into(),
@@ -188,11 +188,10 @@ impl Supervisor {
                 }
             }
         }
-        let timeout = command.timeout.map(|span| span.0).filter(|timeout| !timeout.is_zero());
         tokio::spawn(self.clone().see_to(
             job,
             output,
-            Charge { role, timeout, generation: timeline.generation, first_node },
+            Charge { role, generation: timeline.generation, first_node },
         ));
         Ok((reader, true))
     }
@@ -220,6 +219,7 @@ impl Supervisor {
             let known = self.jobs.get(&summary.id);
             let job = Arc::new(Job {
                 digest: known.as_ref().and_then(|job| job.digest.clone()),
+                timeout: known.as_ref().and_then(|job| job.timeout),
                 started: known.map_or_else(Timestamp::now, |job| job.started),
                 terminal: summary.terminal,
                 takes_stdin: summary.stdin,
@@ -234,12 +234,7 @@ impl Supervisor {
             }
             let role =
                 if is_main { Role::Main { remove: self.sandbox().record.disposable } } else { Role::Plain };
-            let charge = Charge {
-                role,
-                timeout: None,
-                generation: timeline.generation,
-                first_node: Some(String::new()),
-            };
+            let charge = Charge { role, generation: timeline.generation, first_node: Some(String::new()) };
             tokio::spawn(self.clone().see_to(job, output, charge));
         }
         Ok(())
@@ -322,7 +317,7 @@ impl Supervisor {
     async fn see_to(self: Arc<Self>, job: Arc<Job>, output: Receiver, charge: Charge) {
         let (start, mut expired) = (Instant::now(), false);
         let limit = async {
-            if let Some(timeout) = charge.timeout {
+            if let Some(Span(timeout)) = job.timeout {
                 tokio::time::sleep(timeout).await;
                 expired = true;
                 let kill = Request::Signal { job: job.id.clone(), signal: libc::SIGKILL, all: true };

@@ -107,7 +107,14 @@ impl Supervisor {
             events.notice(format!("{error}; only the files come back"));
             launched = self.launch(&mut timeline, fresh, events).await;
         }
-        launched?;
+        launched.map_err(|error| match (error.code, record.layer) {
+            // No verb reaches a suspended sandbox without waking it, so `--files` is no way out.
+            (Code::Unsupported | Code::Corrupt, Layer::Machine) if !record.disposable => error.hint(format!(
+                "`marcot kill {0}` drops its processes, and `marcot start {0}` goes on with its files",
+                sandbox.name
+            )),
+            _ => error,
+        })?;
 
         let state = if self.visiting { State::Stopped } else { self.sandbox().allow(Trigger::Booted)? };
         self.amend(|record| {

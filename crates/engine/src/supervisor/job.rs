@@ -5,7 +5,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use jiff::SignedDuration;
-use marcot_api::{Code, Error, Event, ExecResult, JobInfo, JobList, JobState, Result, Started, Timestamp};
+use marcot_api::{
+    Code, Error, Event, ExecResult, JobInfo, JobList, JobState, Result, Span, Started, Timestamp,
+};
 use marcot_protocol::mux::Sender;
 use tokio::sync::watch;
 
@@ -26,6 +28,8 @@ pub(super) struct Job {
     pub command: Vec<String>,
     pub digest: Option<String>,
     pub started: Timestamp,
+    /// It counts from the start, and anew from each restore.
+    pub timeout: Option<Span>,
     pub terminal: bool,
     pub takes_stdin: bool,
     /// It is in the ledger, and its result outlasts its delivery.
@@ -55,6 +59,7 @@ impl Job {
             command,
             digest: None,
             started: Timestamp::now(),
+            timeout: None,
             terminal: false,
             takes_stdin: false,
             durable: true,
@@ -66,13 +71,13 @@ impl Job {
 
     /// A job that has ended, with none of its output.
     fn recalled(entry: Entry) -> Arc<Job> {
-        let Entry { info, digest, ended, .. } = entry;
+        let Entry { info, digest, timeout, ended, .. } = entry;
         let lost = || (info.started, Err(cut_off(&info.id, "the sandbox ended").started(Started::Unknown)));
         let mut progress =
             Progress { silent: true, ended: Some(ended.unwrap_or_else(lost)), ..Progress::default() };
         progress.output.start_at(info.output_bytes);
         let (started, terminal, progress) = (info.started, info.terminal, watch::Sender::new(progress));
-        Arc::new(Job { digest, started, terminal, progress, ..Job::new(info.id, info.command) })
+        Arc::new(Job { digest, started, timeout, terminal, progress, ..Job::new(info.id, info.command) })
     }
 
     pub fn is_foreground(&self) -> bool {
@@ -127,7 +132,8 @@ impl Job {
 
     pub fn entry(&self) -> Entry {
         let ended = self.progress.borrow().ended.clone();
-        Entry { info: self.info(), digest: self.digest.clone(), ended, acknowledged: false, void: false }
+        let (digest, timeout) = (self.digest.clone(), self.timeout);
+        Entry { info: self.info(), digest, timeout, ended, acknowledged: false, void: false }
     }
 }
 

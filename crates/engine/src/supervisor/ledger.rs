@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::io::{self, BufRead, BufReader, Write};
 use std::path::PathBuf;
 
-use marcot_api::{ExecResult, JobInfo, Result, Timestamp};
+use marcot_api::{ExecResult, JobInfo, Result, Span, Timestamp};
 use serde::{Deserialize, Serialize};
 
 /// A line of the file. The last one for an id counts.
@@ -13,6 +13,7 @@ pub(super) struct Entry {
     pub info: JobInfo,
     /// Of the command, which an id is good for alone.
     pub digest: Option<String>,
+    pub timeout: Option<Span>,
     pub ended: Option<(Timestamp, Result<ExecResult>)>,
     pub acknowledged: bool,
     /// It turned out not to start, so its id is free.

@@ -231,7 +231,7 @@ impl Supervisor {
         let mut timeline = self.timeline.lock().await;
         let memory = machine && self.keeps_machine() && !self.visiting;
         // A restore of the head must not bring back processes that have ended since.
-        let always = memory && !timeline.untouched;
+        let always = memory && (!timeline.untouched || timeline.head.machine.is_some());
         let message = always.then(|| "forked".into());
         let depth = if self.visiting { Depth::Files } else { Depth::Usual };
         self.record_even_if_paused(&mut timeline, Note { always, depth, message, ..Note::changes() }).await?;
