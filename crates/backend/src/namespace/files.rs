@@ -68,7 +68,8 @@ fn remove(path: &CStr) -> Result<(), Errno> {
     while let Some(mut dir) = remove_or_open(CWD, path)? {
         let (top, mut depth, mut position) = (identity(&dir)?, 0, 0);
         loop {
-            seek(&dir, SeekFrom::Start(position))?;
+            // ext4 forgets its positions once another remover has removed the directory.
+            seek(&dir, SeekFrom::Start(position)).or_else(|_| seek(&dir, SeekFrom::Start(0)))?;
             let mut entries = RawDir::new(&dir, &mut buffer);
             let mut below = None;
             while below.is_none() {
