@@ -171,7 +171,7 @@ fn root_in_a_namespace_is_not_the_hosts(t: &World) {
     assert_has!(sb.sh("cat /proc/self/status"), "Seccomp:\t2");
     let map = sb.guest_process().read("uid_map");
     assert!(!map.is_empty() && map.lines().all(|line| line.split_whitespace().nth(1) != Some("0")), "{map}");
-    sb.sh("! ls /proc/1/fd/ && ! cat /proc/1/environ");
+    sb.sh("for link in /proc/1/fd/* /proc/1/exe; do if readlink $link; then exit 1; fi; done; ! cat /proc/1/environ");
 }
 
 fn an_ordinary_user_gets_a_guest_with_many_users(t: &World) {

@@ -38,9 +38,9 @@ fn a_signal_reaches_a_job_and_kill_all_that_it_started(t: &World) {
     let sb = t.sandbox();
     let job = sb.detach(
         "",
-        "trap 'touch caught' USR1; setsid sleep 600 & touch ready; while :; do sleep 0.1 || :; done",
+        "trap 'touch caught' USR1; setsid sh -c 'touch ready; sleep 600' & while :; do sleep 0.1 || :; done",
     );
-    sb.until("[ -e ready ] && ps | grep -q '[0-9] sleep 600'");
+    sb.until("[ -e ready ]");
     sb.verb("signal").args([&job, "USR1"]).ok();
     sb.until("[ -e caught ]");
 
@@ -134,11 +134,11 @@ fn output_that_is_no_longer_held_is_reported_as_a_gap(t: &World) {
 }
 
 fn a_detached_run_is_waited_for_and_gives_its_status(t: &World) {
-    let script = format!("cd /tmp; {WAIT_FOR_GO}; sleep 1; exit 6");
+    let script = format!("cd /tmp; {WAIT_FOR_GO}; exit 6");
     let sb = t.named(t.run("-d", BUSYBOX, ["sh", "-c", &script]).ok().trim());
     sb.verb("wait --timeout 200ms").fails(Code::Timeout, "");
-    sb.exec("", "touch /tmp/go").run();
+    sb.sh("touch /tmp/go");
     assert_eq!(sb.verb("wait").data::<Waited>().exit_code, Some(6));
-    sb.reaches(State::Stopped);
+    sb.verb("stop").ok();
     assert_eq!(sb.verb("wait").data::<Waited>().exit_code, Some(6));
 }

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::{fs, io};
 
 use super::command::{Transcript, Words};
-use super::{BUSYBOX, Backend, Cmd, Mode, Sandbox, Sandboxes, plain, shared};
+use super::{BUSYBOX, Backend, Cmd, Code, Done, Error, Mode, Sandbox, Sandboxes, plain, shared};
 
 pub struct World {
     pub mode: Mode,
@@ -174,8 +174,8 @@ impl World {
         } else if self.home().join("sandboxes").exists() {
             for name in self.sandboxes() {
                 // One that `run` made may be going by itself.
-                let removal = self.marcot(["rm", "-f", &name]).run();
-                assert!(removal.status == 0 || !self.sandboxes().contains(&name), "{removal:?}");
+                let removal = self.marcot(["rm", "-f", &name]).json().run().reply::<Done>();
+                assert!(matches!(removal, Ok(_) | Err(Error { code: Code::NotFound, .. })), "{removal:?}");
             }
         }
         if self.home().starts_with(&self.dir) {
