@@ -46,6 +46,9 @@ pub enum Start {
     Machine(Hash),
 }
 
+/// Takes what the guest's kernel and agent print.
+pub type Console = Arc<dyn Fn(&[u8]) + Send + Sync>;
+
 pub struct Launch {
     /// This sandbox's own directory for the backend, which outlives the guest.
     pub dir: PathBuf,
@@ -60,8 +63,7 @@ pub struct Launch {
     pub track: Option<Track>,
     /// The backend fills in the clock, the entropy and `restored`.
     pub setup: Setup,
-    /// Takes what the guest's kernel and agent print.
-    pub console: Arc<dyn Fn(&[u8]) + Send + Sync>,
+    pub console: Console,
     pub report: Reporter,
 }
 

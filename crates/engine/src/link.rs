@@ -262,6 +262,7 @@ impl Engine {
     }
 }
 
+#[allow(clippy::large_enum_variant, reason = "there is one for each call")]
 pub(crate) enum Approach {
     Live(Connection),
     Held(Sandbox, Lock),

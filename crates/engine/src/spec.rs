@@ -232,7 +232,8 @@ impl Sandbox {
 
     /// The most memory that the guest can take.
     pub fn memory(&self) -> Option<Size> {
-        let default = (self.record.backend == Backend::Vm).then_some(Size(512 << 20));
+        let default =
+            (self.record.backend == Backend::Vm).then_some(Size(marcot_backend::vm::DEFAULT_MEMORY));
         self.record.options.memory.or(default)
     }
 
@@ -247,9 +248,15 @@ impl Sandbox {
         })
     }
 
-    pub fn track(&self, captured: bool) -> Option<Track> {
-        (self.record.history != History::Off)
-            .then(|| Track { ignore: self.record.options.ignore.clone(), captured })
+    /// Mount points are left alone too: an undo that removed one would take its mount away.
+    pub fn track(&self, captured: bool) -> Result<Option<Track>> {
+        let options = &self.record.options;
+        let literal = |mount: Tmpfs| {
+            let escape = |c: char| "*?[]{}\\ ".contains(c).then_some('\\').into_iter().chain([c]);
+            mount.path.chars().flat_map(escape).collect()
+        };
+        let ignore = options.ignore.iter().cloned().chain(tmpfs(options)?.into_iter().map(literal)).collect();
+        Ok((self.record.history != History::Off).then_some(Track { ignore, captured }))
     }
 
     /// The image's configuration, with what this sandbox changes in it but its environment, which may hold keys.

@@ -23,6 +23,7 @@ const MAX_PART: usize = 256 << 20;
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[allow(clippy::large_enum_variant, reason = "there is one for each call")]
 pub(crate) enum Order {
     Api(Request),
     /// The command of `run`. With `remove`, the sandbox goes when it ends.

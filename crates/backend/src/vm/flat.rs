@@ -50,6 +50,11 @@ impl Flat {
         Ok(Flat { map, file: fs_err::File::open(file_in(&entry.path))?.into(), entry })
     }
 
+    /// Whether `map` has a file. Asking does not count as a use.
+    pub fn exists(host: &Host, map: PageMap) -> bool {
+        !host.cache.keys(&key(map)).is_empty()
+    }
+
     /// The file of `map`, if there is one and the map is still in the store.
     fn cached(host: &Host, map: PageMap) -> Result<Option<Flat>> {
         if !map.root.map_or(Ok(true), |root| host.store.has(root))? {

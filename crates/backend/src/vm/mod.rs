@@ -30,12 +30,12 @@ use marcot_api::{Error, Result};
 
 pub(crate) use self::checks::checks;
 pub(crate) use self::layer::remains;
-use crate::{Host, Launch, Machine};
+pub use self::start::release_templates;
+pub use self::state::DEFAULT_MEMORY;
+use crate::{Console, Host, Launch, Machine};
 
 /// How long a guest or QEMU may take over what it does in a moment on an idle host.
 const PATIENCE: Duration = Duration::from_secs(120);
-
-type Console = Arc<dyn Fn(&[u8]) + Send + Sync>;
 
 pub(crate) async fn launch(host: &Host, launch: Launch) -> Result<Arc<dyn Machine>> {
     let host = host.clone();

@@ -37,6 +37,21 @@ const WARM_FILES: [&str; 9] = [
 ];
 const WARM_BYTES: u64 = 3 << 20;
 
+/// The owner of the pins that keep templates between their uses.
+const TEMPLATES: &str = "templates";
+
+/// Lets `gc` have the templates whose RAM has been evicted from the cache, or with `all` every one.
+pub fn release_templates(host: &Host, all: bool) -> Result<()> {
+    for (key, hashes) in host.store.read(|catalog| catalog.pins(TEMPLATES))? {
+        let is_cached =
+            |hash: &Hash| State::load(&host.store, *hash).is_ok_and(|it| Flat::exists(host, it.ram));
+        if all || !hashes.iter().any(is_cached) {
+            host.store.write(|catalog| catalog.unpin(TEMPLATES, &key))?;
+        }
+    }
+    Ok(())
+}
+
 pub fn launch(host: &Host, launch: &Launch) -> Result<Vm> {
     let starter = Starter::new(host, launch)?;
     let (mut guest, mut layer, templates) = match launch.start {
@@ -255,7 +270,10 @@ impl<'a> Starter<'a> {
         let mut guest = make()?;
         let (hash, state) = guest.checkpoint(&self.batch)?;
         guest.end();
-        self.batch.commit(|catalog| catalog.set_memo(key, hash))?;
+        self.batch.commit(|catalog| {
+            catalog.set_memo(key, hash)?;
+            catalog.pin(TEMPLATES, key, &[hash])
+        })?;
         Ok((hash, state))
     }
 }

@@ -12,7 +12,8 @@ use crate::Limits;
 /// the old one keeps its meaning.
 const LAYOUT: u32 = 1;
 const MIB: u64 = 1 << 20;
-const DEFAULT_MEMORY: u64 = 512 * MIB;
+/// The memory of a guest whose limits name none.
+pub const DEFAULT_MEMORY: u64 = 512 * MIB;
 const MIN_MEMORY: u64 = 128 * MIB;
 const MAX_MEMORY: u64 = 1 << 40;
 const MAX_CPUS: u8 = 255;

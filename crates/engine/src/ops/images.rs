@@ -21,17 +21,22 @@ impl Engine {
         use Request as R;
         let (images, kernels) = (self.images(events)?, self.kernels(events));
         let listed = |kernels| marcot_api::Kernels { kernels };
+        let synced = |reply: Value| self.store()?.sync().map(|()| reply);
         match request {
-            R::ImagePull(it) => json(images.pull(&it)),
-            R::ImageLoad(it) => json(images.load(&it)),
+            R::ImagePull(it) => json(images.pull(&it)).and_then(synced),
+            R::ImageLoad(it) => json(images.load(&it)).and_then(synced),
             R::ImageList(_) => json(images.list()),
             R::ImageInspect(it) => json(images.inspect(&it)),
-            R::ImageTag(it) => json(images.tag(&it)),
+            R::ImageTag(it) => json(images.tag(&it)).and_then(synced),
             R::ImageRemove(it) => json(images.remove(&it)),
-            R::ImagePrune(it) => json(images.prune(&it)),
+            R::ImagePrune(it) => {
+                // A template keeps its image's files alive.
+                marcot_backend::vm::release_templates(&self.host()?, true)?;
+                json(images.prune(&it))
+            }
             R::ImageSave(it) => json(images.save(&it)),
             R::ImagePush(it) => json(images.push(&it)),
-            R::Commit(it) => json(self.commit(&images, &it)),
+            R::Commit(it) => json(self.commit(&images, &it)).and_then(synced),
             R::Login(it) => json(images.login(&it)),
             R::Logout(it) => json(images.logout(&it)),
             R::KernelInstall(it) => json(kernels.install(&it.source)),

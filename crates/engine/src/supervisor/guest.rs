@@ -157,7 +157,7 @@ impl Supervisor {
             tree: origin.tree,
             start: origin.start,
             limits: sandbox.limits(),
-            track: sandbox.track(origin.known),
+            track: sandbox.track(origin.known)?,
             setup: sandbox.setup()?,
             console: Arc::new(move |text| _ = log.output(None, text)),
             // What a backend has to say about this host, it said at the first start.
