@@ -119,23 +119,17 @@ fn a_kernel_is_installed_listed_and_verified(t: &World) {
     assert!(t.marcot("kernel verify").fails(Code::Corrupt, "vmlinux").hint.is_some());
 }
 
-/// A search path with busybox, and no QEMU.
-fn bare_path(t: &World) -> std::path::PathBuf {
-    t.host_sh("mkdir bin; for name in busybox newuidmap newgidmap; do ln -s $(command -v $name) bin; done");
-    t.dir.join("bin")
-}
-
 fn doctor_passes_here_and_gives_the_fix_for_a_missing_qemu(t: &World) {
     let checks = t.marcot("doctor").data::<Checks>().checks;
     assert!(checks.len() > 3 && checks.iter().all(|check| check.verdict != Verdict::Failed), "{checks:#?}");
 
-    let report = t.marcot("doctor").env("PATH", bare_path(t)).run().exits(1);
+    let report = t.marcot("doctor").env("MARCOT_QEMU", "qemu-absent").run().exits(1);
     assert_has!(report.text(), "qemu-system-x86", "install");
 }
 
 fn a_missing_qemu_is_named_and_nothing_weaker_is_used(t: &World) {
-    let run = t.run("", BUSYBOX, "true").env("PATH", bare_path(t));
-    let error = run.json().run().exits(125).failed(Code::MissingDependency, "qemu");
+    let run = t.run("", BUSYBOX, "true").env("MARCOT_QEMU", "qemu-absent");
+    let error = run.json().run().exits(125).failed(Code::MissingDependency, "qemu-absent");
     assert_has!(error.hint.unwrap(), "install");
     assert_eq!((error.started, t.sandboxes()), (Some(Started::No), vec![]));
 }
