@@ -184,6 +184,8 @@ fn an_ordinary_user_gets_a_guest_with_many_users(t: &World) {
 }
 
 fn without_subordinate_ids_the_limit_is_stated(t: &World) {
+    // It is said once, when an image is first unpacked.
+    t.use_own_home("home");
     let output = t.run("", BUSYBOX, ["sh", "-c", "touch /file; chown 1000 /file"]).run().exits(1);
     assert_has!(output.stderr, "subordinate");
 }
