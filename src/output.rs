@@ -168,8 +168,7 @@ impl Output {
 
 impl Bars {
     fn update(&mut self, progress: Progress) {
-        const BAR: &str =
-            "{msg:32!} {bar:24.green/black.dim} {bytes:>10}/{total_bytes:10} {bytes_per_sec:.dim}";
+        const BAR: &str = "{msg:32!} {bar:24.green/black.dim} {bytes:>10}/{total_bytes:10} {elapsed:.dim}";
         const COUNT: &str = "{msg:32!} {bytes:>10} {elapsed:.dim}";
         let known = self.tasks.iter().position(|(task, _)| *task == progress.task);
         if progress.finished {
@@ -182,7 +181,6 @@ impl Bars {
                 .with_message(line(&progress.task))
                 .with_position(progress.done)
                 .with_finish(ProgressFinish::AndClear);
-            bar.reset_eta();
             let bar = self.all.add(bar);
             self.tasks.push((progress.task, bar));
             self.tasks.len() - 1
