@@ -157,7 +157,7 @@ new file mode 120000
 @@ -0,0 +1 @@
 +edit
 \ No newline at end of file
-diff --git a/new b/new
+# diff --git a/new b/new
 # new directory mode 0755
 diff --git "a/new/a\tb" "b/new/a\tb"
 new file mode 100644

@@ -40,6 +40,7 @@ impl Store {
     ) -> Result<()> {
         let Some(either) = new.or(old) else { return Ok(()) };
         let (a, b) = (quote("a/", path), quote("b/", path));
+        let header_start = patch.bytes.len();
         patch.line(&format!("diff --git {a} {b}"));
         let header_end = patch.bytes.len();
         let tracked_by_git = matches!(either.kind, Kind::File(_) | Kind::Special(Special::Symlink(_)));
@@ -86,6 +87,10 @@ impl Store {
             if patch.bytes.len() == header_end {
                 patch.line(if old.mtime == new.mtime { "# holes changed" } else { "# mtime changed" });
             }
+        }
+        // git would take the names in a header without a body for those of the next file.
+        if patch.bytes[header_end..].starts_with(b"#") {
+            patch.bytes.splice(header_start..header_start, *b"# ");
         }
         Ok(())
     }
