@@ -221,7 +221,11 @@ impl Supervisor {
         if tree != timeline.seen {
             (timeline.stale, timeline.untouched) = (true, false);
             self.machine()?.apply(timeline.seen, tree).await.map_err(|error| {
-                error.context("the files were only partly restored, and the head has not moved")
+                let name = &self.sandbox().name;
+                let remedy = error.hint.as_ref().map_or_else(String::new, |hint| format!("; {hint}"));
+                error
+                    .context("the files were only partly restored, and the head has not moved")
+                    .hint(format!("`marcot checkout {name} {name}` puts them back{remedy}"))
             })?;
             (timeline.seen, timeline.stale) = (tree, false);
         }
@@ -242,8 +246,9 @@ impl Supervisor {
             self.record(timeline, Note { depth: Depth::Files, ..Note::changes() }).await?;
             if !self.is_new_root_quicker(timeline.seen, tree)? {
                 let rewritten = self.rewrite(timeline, tree).await;
-                // A layer that is too full to take the files can still be replaced.
-                if rewritten.is_ok() || self.has_more_than_its_tree() {
+                // A layer that is too full to take the files can still be replaced. Damaged files fit in none.
+                let is_damaged = rewritten.as_ref().is_err_and(|error| error.code == Code::Corrupt);
+                if rewritten.is_ok() || is_damaged || self.has_more_than_its_tree() {
                     return rewritten;
                 }
             }
