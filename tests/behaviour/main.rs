@@ -7,6 +7,8 @@
 mod harness;
 
 mod basics;
+mod branches;
+mod capture;
 mod cli;
 mod copy;
 mod crashes;
@@ -18,11 +20,18 @@ mod jobs;
 mod lifecycle;
 mod limits;
 mod logs;
+mod machines;
+mod models;
+mod reading;
+mod storage;
 mod terminal;
+mod transfer;
 
 fn main() -> std::process::ExitCode {
     harness::main(&[
         basics::CASES,
+        branches::CASES,
+        capture::CASES,
         cli::CASES,
         copy::CASES,
         crashes::CASES,
@@ -34,6 +43,11 @@ fn main() -> std::process::ExitCode {
         lifecycle::CASES,
         limits::CASES,
         logs::CASES,
+        machines::CASES,
+        models::CASES,
+        reading::CASES,
+        storage::CASES,
         terminal::CASES,
+        transfer::CASES,
     ])
 }

@@ -115,6 +115,13 @@ impl Cmd {
         Cmd { input: bytes.into(), ..self }
     }
 
+    /// Runs a script in its place, with its environment, and with its program as `$0`.
+    pub fn in_shell(mut self, script: &str) -> Cmd {
+        let program = std::mem::replace(&mut self.program, "sh".into());
+        self.args.splice(..0, ["-ec".into(), script.into(), program.into()]);
+        self
+    }
+
     pub fn json(mut self) -> Cmd {
         self.args.insert(0, "--json".into());
         self

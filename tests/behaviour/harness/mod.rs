@@ -1,8 +1,10 @@
 //! Runs each test in each of its modes, and makes sure that nothing is left behind.
 
 mod command;
+mod disk;
 mod files;
 mod image;
+mod nodes;
 mod plain;
 pub mod process;
 mod sandbox;
@@ -15,6 +17,7 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 pub use command::{Cmd, Running};
+pub use disk::Disk;
 pub use image::{Image, sha256};
 use libtest_mimic::{Arguments, Failed, Trial};
 pub use marcot::api::*;
@@ -33,6 +36,8 @@ pub enum Mode {
     Plain,
     Namespace,
     Vm,
+    /// `vm`, with `--history files`.
+    VmFiles,
     /// `vm`, with a checkpoint and a restore between steps.
     Restored,
     /// `namespace`, as an ordinary user with subordinate ids.
@@ -62,6 +67,8 @@ pub const NAMESPACE: Modes = Modes::of(&[Mode::Namespace]);
 pub const VM: Modes = Modes::of(&[Mode::Vm]);
 pub const BACKENDS: Modes = Modes::of(&[Mode::Namespace, Mode::Vm]);
 pub const BACKENDS_AS_ROOT: Modes = Modes { needs_root: true, ..BACKENDS };
+/// Each backend with each kind of automatic history that it has.
+pub const HISTORIES: Modes = Modes::of(&[Mode::Namespace, Mode::VmFiles, Mode::Vm]);
 /// Both backends, and again with restores between the steps.
 pub const GUESTS: Modes = Modes::of(&[Mode::Namespace, Mode::Vm, Mode::Restored]);
 pub const GUESTS_AS_ROOT: Modes = Modes { needs_root: true, ..GUESTS };
@@ -74,6 +81,7 @@ impl Mode {
             Mode::Plain => "plain",
             Mode::Namespace => "namespace",
             Mode::Vm => "vm",
+            Mode::VmFiles => "vm_files",
             Mode::Restored => "restored",
             Mode::UserNamespace => "namespace_user",
             Mode::LoneNamespace => "namespace_no_subids",
@@ -83,7 +91,7 @@ impl Mode {
 
     pub fn backend(self) -> Backend {
         match self {
-            Mode::Vm | Mode::Restored | Mode::UserVm => Backend::Vm,
+            Mode::Vm | Mode::VmFiles | Mode::Restored | Mode::UserVm => Backend::Vm,
             _ => Backend::Namespace,
         }
     }

@@ -128,7 +128,12 @@ impl World {
     #[track_caller]
     pub fn create(&self, options: &str, image: &str) -> Sandbox<'_> {
         let name = self.name();
-        self.marcot(["create", "--name", &name, "--label", &self.label()]).args(options).arg(image).ok();
+        let create = self.marcot(["create", "--name", &name, "--label", &self.label()]);
+        create
+            .args(if self.mode == Mode::VmFiles { "--history files" } else { "" })
+            .args(options)
+            .arg(image)
+            .ok();
         self.named(&name)
     }
 
