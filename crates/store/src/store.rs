@@ -258,12 +258,23 @@ impl Store {
         .map_err(|error| Error::from(error).context(format!("writing to {}", self.dir().display())))
     }
 
-    /// Gives up the reserve if the disk is all but full.
-    pub(crate) fn make_room(&self) {
+    /// Gives up the reserve if the disk is all but full, and says whether there was any to give up.
+    pub(crate) fn make_room(&self) -> bool {
         let free = rustix::fs::statvfs(self.dir()).map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize));
-        if free.is_ok_and(|free| free < RESERVE / 2) {
-            let _ = open_or_create(&self.dir().join("reserve")).and_then(|file| file.set_len(0));
-        }
+        let path = self.dir().join("reserve");
+        free.is_ok_and(|free| free < RESERVE / 2)
+            && path.metadata().is_ok_and(|metadata| metadata.len() > 0)
+            && open_or_create(&path).and_then(|file| file.set_len(0)).is_ok()
+    }
+
+    /// Takes back as much of the reserve as there is room for, before whoever is filling the disk gets it.
+    pub(crate) fn take_room_back(&self) {
+        const STEP: u64 = RESERVE / 16;
+        self.shorten_log(0);
+        let Ok(file) = open_or_create(&self.dir().join("reserve")) else { return };
+        let _ = (0..RESERVE / STEP).try_for_each(|step| {
+            rustix::fs::fallocate(file.file(), FallocateFlags::empty(), step * STEP, STEP)
+        });
     }
 }
 

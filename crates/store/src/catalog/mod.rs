@@ -43,8 +43,12 @@ impl Store {
     /// Runs `change` as one transaction, which an error takes back. Other writers wait meanwhile, so it must not
     /// start another. On a full disk it may use the store's reserve.
     pub fn write<T>(&self, change: impl FnOnce(&Catalog) -> Result<T>) -> Result<T> {
-        self.make_room();
-        self.transact(change)
+        let borrowed = self.make_room();
+        let outcome = self.transact(change);
+        if borrowed {
+            self.take_room_back();
+        }
+        outcome
     }
 
     pub(crate) fn transact<T>(&self, change: impl FnOnce(&Catalog) -> Result<T>) -> Result<T> {
