@@ -172,7 +172,7 @@ fn on_a_full_disk_a_capture_fails_alone_and_gc_and_rm_work(t: &World) {
     let (sb, other) = (t.sandbox(), t.sandbox());
     let wasted = other.node("head -c 3000000 /dev/urandom > noise");
     other.sh("rm noise; sync");
-    let mut command = sb.exec("-i", "echo ready; read go; echo kept > /run/note; sleep 600 &").spawn();
+    let mut command = sb.exec("-i", "echo ready; read go; echo kept > /run/note; sync; sleep 600 &").spawn();
     command.expect("ready");
     sb.write("before", b"").unwrap();
 

@@ -19,6 +19,9 @@ use super::nbd::Device;
 use super::pages::{PAGE, PAGE_BYTES, PageMap, Writer, ZEROS};
 use super::state::Root;
 
+/// The most pages that wait in memory for space on the host's disk.
+const MAX_HELD: u64 = (64 << 20) / PAGE_BYTES;
+
 #[derive(Clone)]
 pub struct Disks {
     /// What they were opened from. Without it, all are blank.
@@ -110,7 +113,11 @@ pub struct Writable {
     base: PageMap,
     file: File,
     sets: Mutex<Sets>,
+    /// What a full disk did not take. After one failed write the guest's file system would be read-only for good.
+    held: Mutex<Held>,
 }
+
+type Held = BTreeMap<u64, Vec<u8>>;
 
 struct Sets {
     written: PageSet,
@@ -131,7 +138,7 @@ impl Writable {
             offset += PAGE_BYTES;
         }
         let sets = Mutex::new(Sets { changed: written.clone(), written, writes: 0 });
-        Ok(Writable { store: store.clone(), base, file, sets })
+        Ok(Writable { store: store.clone(), base, file, sets, held: Mutex::default() })
     }
 
     fn offset(&self, page: u64) -> u64 {
@@ -175,9 +182,36 @@ impl Writable {
         Ok(())
     }
 
+    fn write_held(&self, held: &mut Held) -> Result<()> {
+        while let Some((&page, data)) = held.first_key_value() {
+            self.change(page..page + 1, |offset| self.file.write_all_at(data, offset))?;
+            held.pop_first();
+        }
+        Ok(())
+    }
+
+    /// Gives `pages` this data, or else zeros: in the file, or while the disk is full, in memory.
+    fn put(&self, pages: Range<u64>, data: Option<&[u8]>) -> Result<()> {
+        let (mut held, count) = (lock(&self.held), pages.end - pages.start);
+        let write = |offset| match data {
+            Some(data) => self.file.write_all_at(data, offset),
+            None => punch(&self.file, offset, count),
+        };
+        let may_wait = pages.end <= self.base.pages && held.len() as u64 + count <= MAX_HELD;
+        match self.write_held(&mut held).and_then(|()| self.change(pages.clone(), write)) {
+            Err(error) if error.code == Code::NoSpace && may_wait => {
+                let contents = data.unwrap_or_default().chunks(PAGE).chain(std::iter::repeat(&ZEROS[..]));
+                held.extend(pages.zip(contents.map(Vec::from)));
+                Ok(())
+            }
+            outcome => outcome,
+        }
+    }
+
     /// Starts the next version of the disk's map: from `last`, which the last call led to, or else from the
     /// beginning. The guest must stand still.
     pub fn save<'a>(&self, batch: &'a Batch, last: Option<PageMap>) -> Result<Writer<'a>> {
+        self.write_held(&mut lock(&self.held))?;
         let mut sets = lock(&self.sets);
         let changed = std::mem::take(&mut sets.changed);
         let pages = if last.is_some() { &changed } else { &sets.written };
@@ -203,6 +237,7 @@ impl Writable {
     }
 
     pub fn sync(&self) -> io::Result<()> {
+        self.write_held(&mut lock(&self.held))?;
         self.file.sync_all()
     }
 }
@@ -213,7 +248,7 @@ fn bitmap_size(map: PageMap) -> u64 {
 
 impl Device for Writable {
     fn read(&self, mut page: u64, mut buffer: &mut [u8]) -> Result<()> {
-        let sets = lock(&self.sets);
+        let (held, sets) = (lock(&self.held), lock(&self.sets));
         while !buffer.is_empty() {
             let local = sets.written.contains(page);
             let same =
@@ -223,6 +258,9 @@ impl Device for Writable {
             match local {
                 true => self.read_local(page, run)?,
                 false => self.base.read(&self.store, page, run)?,
+            }
+            for (at, content) in (page..).zip(run.chunks_mut(PAGE)) {
+                held.get(&at).into_iter().for_each(|newer| content.copy_from_slice(newer));
             }
             (page, buffer) = (page + count as u64, rest);
         }
@@ -234,11 +272,11 @@ impl Device for Writable {
     }
 
     fn write(&self, page: u64, data: &[u8]) -> Result<()> {
-        self.change(page..page + (data.len() / PAGE) as u64, |offset| self.file.write_all_at(data, offset))
+        self.put(page..page + (data.len() / PAGE) as u64, Some(data))
     }
 
     fn zero(&self, page: u64, count: u64) -> Result<()> {
-        self.change(page..page + count, |offset| punch(&self.file, offset, count))
+        self.put(page..page + count, None)
     }
 }
 
