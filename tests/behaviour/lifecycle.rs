@@ -103,7 +103,7 @@ fn a_state_that_does_not_allow_a_verb_is_named_with_the_remedy(t: &World) {
     assert_has!(error.hint.unwrap(), "marcot resume");
 
     sb.verb("stop").ok();
-    for command in [sb.exec("", "true"), sb.fs("ls", ""), sb.verb("pause"), sb.verb("resume")] {
+    for command in [sb.exec("", "true"), sb.verb("stats"), sb.verb("pause"), sb.verb("resume")] {
         assert_has!(command.fails(Code::InvalidState, "stopped").hint.unwrap(), "marcot start");
     }
 }

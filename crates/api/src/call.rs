@@ -21,7 +21,7 @@ pub enum Input {
     End,
     /// The terminal's new size.
     Resize(Window),
-    /// For the command's process group.
+    /// For the command's process group. It waits behind unread data; the `signal` operation does not.
     Signal { signal: Signal },
 }
 

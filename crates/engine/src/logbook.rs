@@ -18,6 +18,7 @@ use crate::sandbox::{Dir, Sandbox};
 const OUTPUT: &str = "output.jsonl";
 const EVENTS: &str = "events.jsonl";
 const FILE_LIMIT: u64 = 4 << 20;
+const MAX_LINE: usize = 4096;
 /// Output beyond this many bytes a second, after a burst of as many, is counted but not logged.
 const RATE: f64 = (1 << 20) as f64;
 
@@ -68,13 +69,20 @@ pub(crate) struct Logbook {
     name: String,
     output: Mutex<Output>,
     events: Mutex<Appender>,
+    /// What the console has written since its last line break. A serial port gives a byte at a time.
+    console: Mutex<Vec<u8>>,
 }
 
 impl Logbook {
     pub fn new(sandbox: &Sandbox) -> Logbook {
         let appender = |name| Appender { path: sandbox.dir.join(name), open: None };
         let output = Output { file: appender(OUTPUT), allowance: RATE, refilled: Instant::now() };
-        Logbook { name: sandbox.name.clone(), output: output.into(), events: appender(EVENTS).into() }
+        Logbook {
+            name: sandbox.name.clone(),
+            output: output.into(),
+            events: appender(EVENTS).into(),
+            console: Mutex::default(),
+        }
     }
 
     pub fn event(&self, kind: LifecycleKind, detail: impl Into<String>) {
@@ -87,13 +95,26 @@ impl Logbook {
         self.events.lock().unwrap_or_else(PoisonError::into_inner).append(&event);
     }
 
+    /// Logs the console's whole lines, or with `None` what is left.
+    pub fn console(&self, data: Option<&[u8]>) {
+        let mut pending = self.console.lock().unwrap_or_else(PoisonError::into_inner);
+        pending.extend(data.unwrap_or_default());
+        let end = match pending.iter().rposition(|byte| *byte == b'\n') {
+            _ if data.is_none() || pending.len() > MAX_LINE => pending.len(),
+            line_break => line_break.map_or(0, |at| at + 1),
+        };
+        if end > 0 {
+            self.output(None, pending.drain(..end).as_slice());
+        }
+    }
+
     /// Logs what a job, or with `None` the console, has written. Returns false if it came too fast.
     pub fn output(&self, job: Option<(&str, Stdio)>, data: &[u8]) -> bool {
         let mut output = self.output.lock().unwrap_or_else(PoisonError::into_inner);
         let earned = std::mem::replace(&mut output.refilled, Instant::now()).elapsed().as_secs_f64() * RATE;
         output.allowance = (output.allowance + earned).min(RATE);
         // Small pieces may run up a debt, so that a flood leaves room for the lines around it.
-        let floor = if data.len() <= 4096 { -RATE } else { 0.0 };
+        let floor = if data.len() <= MAX_LINE { -RATE } else { 0.0 };
         let left = output.allowance - (data.len() + 100) as f64;
         if left < floor {
             return false;

@@ -1,6 +1,8 @@
 //! Commands, as their caller sees them.
 
-use marcot_api::{Attach, Code, Delivery, Error, Event, Exec, ExecResult, Request, Result, Run, Started};
+use marcot_api::{
+    Attach, Code, Delivery, Error, Event, Exec, ExecResult, Remove, Request, Result, Run, Started,
+};
 
 use super::delivery::Outlet;
 use crate::io::Io;
@@ -33,30 +35,26 @@ impl Engine {
         if !command.shell {
             command.argv = spec::main_argv(&tether.sandbox.record, command.argv);
         }
-        if command.argv.is_empty() && !command.shell {
-            if detach && !remove {
-                tether.keep(false, &events).await?;
-                return Ok(ExecResult { sandbox, ..ExecResult::default() });
-            }
+        let is_idle = command.argv.is_empty() && !command.shell;
+        if is_idle && (!detach || remove) {
             tether.discard().await;
-            return Err(not_started(
-                Error::invalid("the image has no default command").hint("give one after the image"),
-            ));
+            let error = Error::invalid("the image has no default command").hint("give one after the image");
+            return Err(not_started(error));
         }
-        if outlives && !detach {
-            tether.keep(false, &events).await.map_err(not_started)?;
+        if outlives {
+            tether.keep(remove, &events).await.map_err(not_started)?;
+        }
+        if is_idle {
+            return Ok(ExecResult { sandbox, ..ExecResult::default() });
         }
         let exec = Exec { sandbox: sandbox.clone(), command, id: None, detach, output: output.clone() };
         let result =
             self.deliver(&sandbox, Order::Main { exec, remove: remove && detach }, &output, io).await;
-        match &result {
-            // With --rm it may be gone already.
-            Ok(_) if detach => tether
-                .keep(remove, &events)
-                .await
-                .or_else(|error| if remove { Ok(()) } else { Err(error) })?,
-            _ if outlives && !detach => {}
-            _ => tether.discard().await,
+        if !outlives {
+            tether.discard().await;
+        } else if detach && result.is_err() {
+            // Its name was never printed.
+            let _ = self.remove(Remove { sandbox, force: true, purge: false }, &events).await;
         }
         result
     }

@@ -258,6 +258,7 @@ impl Supervisor {
             }
             sandbox.clone()
         };
+        self.log.console(None);
         rest.warning.iter().for_each(|warning| self.log.event(LifecycleKind::Warning, &warning.message));
         let kind = match rest.state {
             _ if remove.is_some() => Some(LifecycleKind::Removed),

@@ -159,7 +159,7 @@ impl Supervisor {
             limits: sandbox.limits(),
             track: sandbox.track(origin.known)?,
             setup: sandbox.setup()?,
-            console: Arc::new(move |text| _ = log.output(None, text)),
+            console: Arc::new(move |text| log.console(Some(text))),
             // What a backend has to say about this host, it said at the first start.
             report: Arc::new(move |event| {
                 if is_first || !matches!(event, Event::Notice { .. }) {

@@ -105,13 +105,15 @@ impl Supervisor {
 
     /// Ends the sandbox at its maximum duration, or when it has been idle.
     pub(super) async fn keep_time(self: Arc<Self>) {
-        let mut sample = (Instant::now(), Duration::ZERO);
+        let booted = Instant::now();
+        let mut sample = (booted, Duration::ZERO);
+        self.presence.touch();
         loop {
             let options = self.sandbox().record.options.clone();
             let set = |limit: Option<Span>| limit.filter(|limit| !limit.0.is_zero());
             let (most, idle) = (set(options.max_duration), set(options.idle_timeout));
             let on_idle = options.on_idle.unwrap_or_default();
-            if let Some(most) = most.filter(|most| self.started.elapsed() >= most.0) {
+            if let Some(most) = most.filter(|most| booted.elapsed() >= most.0) {
                 return self.end_soon(Ending::stop(&format!("it reached its maximum duration of {most}")));
             }
             if let Some(idle) = idle {
@@ -127,10 +129,8 @@ impl Supervisor {
                 }
             }
             let next_look = idle.map(|idle| (idle.0 / 4).max(Duration::from_millis(250)));
-            let wait = next_look
-                .into_iter()
-                .chain(most.map(|most| most.0.saturating_sub(self.started.elapsed())))
-                .min();
+            let wait =
+                next_look.into_iter().chain(most.map(|most| most.0.saturating_sub(booted.elapsed()))).min();
             let _ = timeout(wait.unwrap_or(Duration::MAX), self.updated.notified()).await;
         }
     }
