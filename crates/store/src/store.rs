@@ -258,13 +258,15 @@ impl Store {
         .map_err(|error| Error::from(error).context(format!("writing to {}", self.dir().display())))
     }
 
-    /// Gives up the reserve if the disk is all but full, and says whether there was any to give up.
+    /// Gives up half of what is left of the reserve if the disk is all but full, and says whether it did. Whoever
+    /// is filling the disk may get that first, and then the next attempt still has some.
     pub(crate) fn make_room(&self) -> bool {
         let free = rustix::fs::statvfs(self.dir()).map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize));
         let path = self.dir().join("reserve");
+        let left = path.metadata().map_or(0, |metadata| metadata.len());
         free.is_ok_and(|free| free < RESERVE / 2)
-            && path.metadata().is_ok_and(|metadata| metadata.len() > 0)
-            && open_or_create(&path).and_then(|file| file.set_len(0)).is_ok()
+            && left > 0
+            && open_or_create(&path).and_then(|file| file.set_len(left / 2)).is_ok()
     }
 
     /// Takes back as much of the reserve as there is room for, before whoever is filling the disk gets it.
