@@ -7,7 +7,7 @@ export MARCOT_FIXTURES ?= $(abspath $(TARGET))/fixtures
 
 RUN_PACKAGES := build-essential busybox-static ca-certificates e2fsprogs qemu-system-x86 uidmap
 TEST_PACKAGES := $(RUN_PACKAGES) apache2-utils attr debian-archive-keyring debootstrap docker-registry \
-	erofs-utils git libcap2-bin openssl podman skopeo umoci util-linux xz-utils zstd
+	erofs-utils git libcap2-bin mount openssl podman skopeo umoci util-linux xz-utils zstd
 BENCH_PACKAGES := $(RUN_PACKAGES) bubblewrap debian-archive-keyring debootstrap podman runc umoci
 
 .PHONY: build demo test lint bench

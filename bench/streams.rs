@@ -22,17 +22,22 @@ pub fn measure(rig: &Rig) {
             settle();
             time(shell(&line).env("MARCOT_HOME", &home.0).env("marcot", Home::program()))
         };
-        let (mut peak, mut round) = (0.0_f64, 0);
-        // Each round has new content, since the store keeps nothing twice.
-        let mut copy_in = || {
-            home.clear();
-            if round > 0 {
-                time(&mut shell(&format!("head -c 1G /dev/urandom >{big}")));
-            }
-            round += 1;
-            time(home.command(&format!("create --name box --backend {backend}")).arg(&rig.debian));
+        let mut peak = 0.0_f64;
+        // The store keeps nothing twice, so the last round's copy is purged.
+        let copy_in = |history: &str| {
+            time(
+                home.command(format!("create --name box --backend {backend} {history}").trim_end())
+                    .arg(&rig.debian),
+            );
             settle();
             home.time(&format!("cp {big} box:/big"))
+        };
+        let purge = || _ = home.command("rm -f --purge box").output();
+        let mut unrecorded = || {
+            purge();
+            let took = copy_in("--history off");
+            purge();
+            took
         };
         let supervisor = || home.ask::<SandboxInfo>("inspect box").pid.unwrap();
         let mut through_stdout = || {
@@ -40,18 +45,22 @@ pub fn measure(rig: &Rig) {
             peak = peak.max(memory(supervisor(), "status", "VmHWM:"));
             took
         };
-        let [inwards, outwards, stdout, pipe] = in_turns(
+        let [alone, inwards, outwards, stdout, pipe] = in_turns(
             rounds,
             [
-                &mut copy_in,
+                &mut unrecorded,
+                &mut || copy_in(""),
                 &mut || into_file(format!("$marcot cp box:/big {copy}")),
                 &mut through_stdout,
                 &mut || into_file(format!("cat {big} | cat >{copy}")),
             ],
         );
-        for (work, ours) in
-            [("`cp` in, with its node", inwards), ("`cp` out", outwards), ("through stdout", stdout)]
-        {
+        for (work, ours) in [
+            ("`cp` in, with history off", alone),
+            ("`cp` in, with its node", inwards),
+            ("`cp` out", outwards),
+            ("through stdout", stdout),
+        ] {
             compare(
                 &format!("`{backend}`: 1 GiB, {work}"),
                 ours,

@@ -270,7 +270,7 @@ pub enum Verb {
         /// A shell command to try; give the best first
         #[arg(long = "try", value_name = "CMD", required = true)]
         candidates: Vec<String>,
-        /// Take this sandbox to the winner
+        /// Merge the winner's files into this sandbox
         #[arg(long, value_name = "SANDBOX")]
         apply: Option<String>,
         /// For each candidate, and again for each test [default: 10m]

@@ -1,7 +1,5 @@
 //! Limits on one sandbox, caps on all, and a full disk.
 
-use rustix::mount::{MountFlags, UnmountFlags, mount, mount_remount, unmount};
-
 use crate::harness::*;
 
 cases! {
@@ -123,45 +121,15 @@ fn the_cap_on_memory_counts_every_live_sandbox(t: &World) {
     t.run("", BUSYBOX, "true").ok();
 }
 
-/// The test's home, on a tmpfs in the run's private mount namespace.
-struct SmallDisk<'a>(&'a World);
-
-impl SmallDisk<'_> {
-    fn new(t: &World) -> SmallDisk<'_> {
-        t.host_sh("mkdir disk");
-        mount("tmpfs", t.dir.join("disk"), "tmpfs", MountFlags::empty(), c"size=2g").unwrap();
-        let disk = SmallDisk(t);
-        t.use_own_home("disk/home");
-        disk
-    }
-
-    fn leave_free(&self, bytes: u64) {
-        let path = self.0.dir.join("disk");
-        let stat = rustix::fs::statvfs(&path).unwrap();
-        let used = (stat.f_blocks - stat.f_bfree) * stat.f_frsize;
-        mount_remount(&path, MountFlags::empty(), format!("size={}", used + bytes)).unwrap();
-    }
-}
-
-impl Drop for SmallDisk<'_> {
-    fn drop(&mut self) {
-        self.leave_free(1 << 30);
-        for name in self.0.marcot("ls -aq").run().text().lines() {
-            self.0.marcot(["rm", "-f", name]).run();
-        }
-        unmount(self.0.dir.join("disk"), UnmountFlags::DETACH).unwrap();
-    }
-}
-
 fn a_full_host_disk_is_named_and_leaves_nothing_half_made(t: &World) {
-    let disk = SmallDisk::new(t);
+    let disk = Disk::new(t);
     let image = Image::with_shell().file("large", 0o644, 0, &noise(8 << 20)).write(&t.dir.join("image"));
     let create = || t.marcot(["create", "--name", "box", &image]);
     t.marcot("ls").ok();
     for free in [0, 1 << 20, 4 << 20] {
         disk.leave_free(free);
         assert!(create().fails(Code::NoSpace, "").hint.is_some());
-        disk.leave_free(1 << 30);
+        disk.empty();
         assert_eq!((t.marcot("ls -aq").ok(), t.sandbox_dirs()), (String::new(), vec![]));
         assert_eq!(t.marcot("image ls").data::<Images>().images, []);
     }
@@ -171,7 +139,7 @@ fn a_full_host_disk_is_named_and_leaves_nothing_half_made(t: &World) {
 }
 
 fn a_command_whose_capture_finds_the_disk_full_still_has_its_status(t: &World) {
-    let disk = SmallDisk::new(t);
+    let disk = Disk::new(t);
     let sb = t.sandbox_with("--history files");
     let script = "head -c 8000000 /dev/urandom > large; sync large; touch /run/written; read go; exit 3";
     let mut command = sb.exec("-i", script).json().spawn();
@@ -185,7 +153,7 @@ fn a_command_whose_capture_finds_the_disk_full_still_has_its_status(t: &World) {
     assert_eq!((result.node, result.capture_error.map(|error| error.code)), (None, Some(Code::NoSpace)));
     assert_ne!(output.stderr, "");
 
-    disk.leave_free(1 << 30);
+    disk.empty();
     let node = sb.exec("", "true").data::<ExecResult>().node.unwrap();
     sb.sh("rm large");
     sb.verb("checkout").arg(node).ok();

@@ -348,7 +348,7 @@ pub struct Tournament {
     pub timeout: Option<Span>,
     /// How many run at a time. Default: all, up to 8.
     pub parallel: Option<u32>,
-    /// The sandbox that takes the winner.
+    /// The sandbox into which the winner's files are merged.
     pub apply: Option<String>,
 }
 

@@ -21,6 +21,8 @@ const SPAN_ODDS: u8 = 64;
 /// With `MIN_SPANS` to a page, enough for a span for each byte of the largest file.
 const MAX_HEIGHT: u8 = 17;
 const MAX_SIZE: u64 = i64::MAX as u64;
+/// A large file is stored this much at a time, by two threads.
+const LARGE: usize = 4 << 20;
 const INDEX_TAG: u8 = b'I';
 
 /// The content of a file. The same bytes and holes give the same blob, however they were written.
@@ -159,7 +161,8 @@ impl BlobWriter {
         for piece in data.chunks(MAX_CHUNK) {
             self.end_hole()?;
             self.buffer.extend_from_slice(piece);
-            if self.buffer.len() >= 2 * MAX_CHUNK {
+            let enough = if self.size > LARGE as u64 * 4 { LARGE } else { 2 * MAX_CHUNK };
+            if self.buffer.len() >= enough {
                 self.drain(MAX_CHUNK)?;
             }
         }
@@ -193,17 +196,28 @@ impl BlobWriter {
     /// Stores chunks for as long as the buffer has `least` bytes.
     fn drain(&mut self, least: usize) -> Result<()> {
         let (strict, loose) = (MASKS[CHUNK_BITS + 1], MASKS[CHUNK_BITS - 1]);
-        let mut start = 0;
+        let (mut start, mut chunks) = (0, Vec::new());
         while self.buffer.len() - start >= least {
             let rest = &self.buffer[start..];
             let length = match rest.len() {
                 ..=AVERAGE_CHUNK => rest.len(),
                 _ => cut(rest, MIN_CHUNK, AVERAGE_CHUNK, MAX_CHUNK, strict, loose, strict << 1, loose << 1).1,
             };
-            let chunk = self.batch.put_chunk(&rest[..length])?;
-            self.push(0, chunk)?;
+            chunks.push(&rest[..length]);
             start += length;
         }
+        let put = |chunks: &[&[u8]]| {
+            chunks.iter().map(|chunk| self.batch.put_chunk(chunk)).collect::<Result<Vec<_>>>()
+        };
+        let spans = match chunks.split_at(chunks.len() / 2) {
+            _ if start < LARGE / 2 => put(&chunks)?,
+            (first, second) => std::thread::scope(|scope| -> Result<_> {
+                let helper = std::thread::Builder::new().spawn_scoped(scope, || put(second))?;
+                let first = put(first)?;
+                Ok([first, helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?].concat())
+            })?,
+        };
+        spans.into_iter().try_for_each(|span| self.push(0, span))?;
         self.buffer.drain(..start);
         Ok(())
     }

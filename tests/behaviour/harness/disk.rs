@@ -31,6 +31,12 @@ impl Disk<'_> {
         }
     }
 
+    pub fn leave_free(&self, bytes: u64) {
+        self.fill();
+        self.filler.set_len(self.filler.metadata().unwrap().len() - bytes).unwrap();
+        rustix::fs::syncfs(&self.filler).unwrap();
+    }
+
     pub fn empty(&self) {
         self.filler.set_len(0).unwrap();
     }
