@@ -4,7 +4,8 @@
 //! zeros, and subtrees of them, are left out.
 
 use std::collections::HashSet;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, mpsc};
+use std::thread::JoinHandle;
 
 use marcot_api::{Code, Error, Result};
 use marcot_store::{Batch, Hash, Object, Store};
@@ -198,13 +199,62 @@ pub struct Writer<'a> {
     batch: &'a Batch,
     map: PageMap,
     cleared: Vec<Change>,
-    /// For lasting pages and for fleeting ones: the pages of each group, and their content.
-    groups: [Vec<(Vec<u64>, Vec<u8>)>; 2],
+    /// The unfinished groups of lasting pages and of fleeting ones.
+    open: [Group; 2],
+    packers: Option<Packers>,
+}
+
+/// Pages, and their content.
+type Group = (Vec<u64>, Vec<u8>);
+
+/// Threads that store full groups while more pages are still being read.
+struct Packers {
+    queue: mpsc::Sender<Group>,
+    waiting: Arc<Mutex<mpsc::Receiver<Group>>>,
+    threads: Vec<JoinHandle<Result<Vec<Change>>>>,
+    given: usize,
+}
+
+fn put_groups(batch: &Batch, groups: impl IntoIterator<Item = Group>) -> Result<Vec<Change>> {
+    let mut changes = Vec::new();
+    for (pages, data) in groups.into_iter().filter(|(pages, _)| !pages.is_empty()) {
+        let object = batch.put(&[], &data)?;
+        changes.extend((0..).zip(pages).map(|(index, page)| (page, Some(Place { object, index }))));
+    }
+    Ok(changes)
+}
+
+impl Packers {
+    fn start(batch: &Batch) -> Result<Packers> {
+        let (queue, waiting) = mpsc::channel();
+        let waiting = Arc::new(Mutex::new(waiting));
+        let cores = rustix::thread::sched_getaffinity(None).map_or(1, |cores| cores.count() as usize);
+        let spawn = |_| {
+            let (batch, waiting) = (batch.clone(), waiting.clone());
+            std::thread::Builder::new().spawn(move || Packers::work(&batch, &waiting))
+        };
+        let threads = (1..cores.min(MAX_THREADS)).map(spawn).collect::<Result<_, _>>()?;
+        Ok(Packers { queue, waiting, threads, given: 0 })
+    }
+
+    fn work(batch: &Batch, waiting: &Mutex<mpsc::Receiver<Group>>) -> Result<Vec<Change>> {
+        put_groups(batch, std::iter::from_fn(|| super::lock(waiting).recv().ok()))
+    }
+
+    /// Helps with what is left.
+    fn finish(self, batch: &Batch) -> Result<Vec<Change>> {
+        drop(self.queue);
+        let own = Packers::work(batch, &self.waiting);
+        let join =
+            |thread: JoinHandle<_>| thread.join().map_err(|_| Error::internal("storing pages panicked"))?;
+        let all: Vec<Result<Vec<Change>>> = self.threads.into_iter().map(join).chain([own]).collect();
+        Ok(all.into_iter().collect::<Result<Vec<_>>>()?.concat())
+    }
 }
 
 impl<'a> Writer<'a> {
     pub fn new(batch: &'a Batch, map: PageMap) -> Writer<'a> {
-        Writer { batch, map, cleared: Vec::new(), groups: Default::default() }
+        Writer { batch, map, cleared: Vec::new(), open: Default::default(), packers: None }
     }
 
     pub fn set(&mut self, page: u64, content: &[u8]) -> Result<()> {
@@ -217,18 +267,20 @@ impl<'a> Writer<'a> {
         if content == ZEROS {
             return self.clear(page);
         }
-        let kind = usize::from(fleeting);
-        if self.groups[kind].last().is_none_or(|(pages, _)| pages.len() == GROUP) {
-            if self.groups.iter().map(Vec::len).sum::<usize>() * GROUP >= BUFFERED {
-                self.flush()?;
-            }
-            self.groups[kind].push((Vec::with_capacity(GROUP), Vec::with_capacity(GROUP * PAGE)));
+        let group = &mut self.open[usize::from(fleeting)];
+        group.0.push(page);
+        group.1.reserve_exact(GROUP * PAGE - group.1.len());
+        group.1.extend_from_slice(content);
+        if group.0.len() < GROUP {
+            return Ok(());
         }
-        if let Some((pages, data)) = self.groups[kind].last_mut() {
-            pages.push(page);
-            data.extend_from_slice(content);
-        }
-        Ok(())
+        let packers = match &mut self.packers {
+            Some(packers) => packers,
+            none => none.insert(Packers::start(self.batch)?),
+        };
+        let _ = packers.queue.send(std::mem::take(group));
+        packers.given += GROUP;
+        if packers.given >= BUFFERED { self.flush() } else { Ok(()) }
     }
 
     pub fn clear(&mut self, page: u64) -> Result<()> {
@@ -243,27 +295,10 @@ impl<'a> Writer<'a> {
 
     fn flush(&mut self) -> Result<()> {
         let mut changes = std::mem::take(&mut self.cleared);
-        let groups = Vec::from_iter(std::mem::take(&mut self.groups).into_iter().flatten());
-        let put_all = |groups: &[(Vec<u64>, Vec<u8>)]| -> Result<Vec<Change>> {
-            let mut changes = Vec::new();
-            for (pages, data) in groups {
-                let object = self.batch.put(&[], data)?;
-                changes.extend((0..).zip(pages).map(|(index, page)| (*page, Some(Place { object, index }))));
-            }
-            Ok(changes)
-        };
-        let cores = rustix::thread::sched_getaffinity(None).map_or(1, |cores| cores.count() as usize);
-        let mut shares = groups.chunks(groups.len().div_ceil(cores.clamp(1, MAX_THREADS)).max(2));
-        std::thread::scope(|scope| -> Result<()> {
-            let own = shares.next().unwrap_or_default();
-            let spawn = |share| std::thread::Builder::new().spawn_scoped(scope, move || put_all(share));
-            let helpers = shares.map(spawn).collect::<Result<Vec<_>, _>>()?;
-            changes.extend(put_all(own)?);
-            for helper in helpers {
-                changes.extend(helper.join().map_err(|_| Error::internal("storing pages panicked"))??);
-            }
-            Ok(())
-        })?;
+        changes.extend(put_groups(self.batch, std::mem::take(&mut self.open))?);
+        if let Some(packers) = self.packers.take() {
+            changes.extend(packers.finish(self.batch)?);
+        }
         if !changes.is_empty() {
             changes.sort_unstable_by_key(|(page, _)| *page);
             self.map.root = update(self.batch, self.map.root, self.map.span(), &changes)?;
