@@ -31,7 +31,8 @@ pub async fn serve(channel: Channel, machine: Option<Machine>) -> Outcome<()> {
     let workloads = leak(Workloads::new(machine.map(|machine| &machine.cgroups)));
     let jobs = Jobs::start(workloads).context("watching for exits")?;
     let server = leak(Server { machine, workloads, jobs, identity: Identity::default() });
-    if machine.is_some() {
+    if let Some(machine) = machine {
+        machine.cgroups.guard_memory().context("watching the memory")?;
         // With a thread in the template, no restored machine has to make its first.
         blocking(|| Ok(())).await?;
     }

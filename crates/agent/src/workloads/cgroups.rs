@@ -23,6 +23,7 @@ const DEPTH_LIMIT: &str = "32";
 
 pub struct Cgroups {
     all: OwnedFd,
+    memory: u64,
     /// Below the kernel's own limit, so that the agent can always start a process.
     most_pids: u64,
     pids: Cell<u64>,
@@ -64,12 +65,20 @@ impl Cgroups {
             ["/proc/sys/kernel/threads-max", "/proc/sys/kernel/pid_max"].into_iter().filter_map(sysctl).min();
         let cgroups = Cgroups {
             all,
+            memory: limit,
             most_pids: threads.unwrap_or(1024) / 4 * 3,
             pids: Cell::new(0),
             jobs: Cell::new(0),
         };
         cgroups.limit_pids(None)?;
         Ok(cgroups)
+    }
+
+    /// Starts the thread that ends a command which has used up the memory.
+    pub fn guard_memory(&self) -> io::Result<()> {
+        let (all, limit) = (self.all.try_clone()?, self.memory);
+        let guard = move || tolerate(super::thrashing::watch(&all, limit).context("watching the memory"));
+        std::thread::Builder::new().spawn(guard).map(drop)
     }
 
     pub fn limit_pids(&self, pids: Option<u32>) -> Outcome<()> {

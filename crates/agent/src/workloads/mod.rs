@@ -2,6 +2,7 @@
 
 mod cgroups;
 mod processes;
+mod thrashing;
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
