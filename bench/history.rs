@@ -62,7 +62,8 @@ fn big_file(rig: &Rig, backend: &str, options: &str) {
     let home = &rig.home;
     ["empty", "big"].iter().for_each(|name| rig.create(name, options));
     home.time(&format!("cp {} big:/big", rig.gibibyte().display()));
-    let node = home.ask::<ExecResult>("exec big -- echo one more line >>/big").node.unwrap();
+    // The line differs between the backends, which share one store.
+    let node = home.ask::<ExecResult>(&format!("exec big -- echo a line on {backend} >>/big")).node.unwrap();
     let stored = home.ask::<Shown>(&format!("show {node}")).node.facts.size.0 as f64;
     amount(&format!("`{backend}`: stored for a line appended to 1 GiB"), stored, Some(MB));
 
