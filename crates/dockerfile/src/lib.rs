@@ -1,0 +1,1 @@
+//! Builds an image from a Dockerfile, each step a cached node.

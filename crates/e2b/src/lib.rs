@@ -1,0 +1,1 @@
+//! The E2B SDK's protocol, served over the client.

@@ -1,0 +1,1 @@
+//! Ethernet frames in, policy-checked host sockets out.

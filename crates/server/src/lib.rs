@@ -1,0 +1,1 @@
+//! The API over a Unix socket and HTTP.

@@ -1,0 +1,1 @@
+//! An SSH server on the host's side, for guests with no sshd.
