@@ -5,12 +5,28 @@ CARGO ?= cargo
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 export MARCOT_FIXTURES ?= $(abspath $(TARGET))/fixtures
 
-RUN_PACKAGES := build-essential busybox-static ca-certificates e2fsprogs qemu-system-x86 uidmap
+RUN_PACKAGES := build-essential busybox-static ca-certificates e2fsprogs libcap-ng-dev qemu-system-x86 uidmap
 TEST_PACKAGES := $(RUN_PACKAGES) apache2-utils attr debian-archive-keyring debootstrap docker-registry \
 	erofs-utils git libcap2-bin mount openssl podman skopeo umoci util-linux xz-utils zstd
 BENCH_PACKAGES := $(RUN_PACKAGES) bubblewrap debian-archive-keyring debootstrap podman runc umoci
 
-.PHONY: build demo test lint bench
+# Each file in mk/ adds its area's packages to the lists above, and its targets to these.
+# What the tests need beyond packages:
+TOOLS :=
+# Linters and type checkers of other languages:
+LINTS :=
+# Tests that cargo does not run. They find the program that they test in MARCOT_BIN.
+SUITES :=
+# What takes too long for CI:
+LONG_SUITES :=
+MARCOT_DEBUG := $(abspath $(TARGET))/debug/marcot
+
+.DEFAULT_GOAL := build
+include $(wildcard mk/*.mk)
+
+.PHONY: build demo tools test test-rust test-long lint bench $(TOOLS) $(LINTS) $(SUITES) $(LONG_SUITES)
+
+$(SUITES) $(LONG_SUITES): export MARCOT_BIN ?= $(MARCOT_DEBUG)
 
 build:
 	$(CARGO) build --release --locked
@@ -20,13 +36,23 @@ demo:
 	@$(MAKE) --no-print-directory build
 	@scripts/demo $(TARGET)/release/marcot
 
-test:
+tools:
 	@scripts/packages $(TEST_PACKAGES)
 	@scripts/fixtures $(MARCOT_FIXTURES)
+	@$(if $(TOOLS),$(MAKE) --no-print-directory $(TOOLS))
+
+test: tools
 	@$(MAKE) --no-print-directory lint
+	@$(MAKE) --no-print-directory --keep-going test-rust $(SUITES)
+
+test-rust:
 	$(CARGO) test --workspace --locked --no-fail-fast
 
-lint:
+test-long: tools
+	$(CARGO) test --workspace --locked --no-run
+	@$(MAKE) --no-print-directory --keep-going $(LONG_SUITES)
+
+lint: $(LINTS)
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --workspace --all-targets --locked -- --deny warnings
 
