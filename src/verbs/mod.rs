@@ -9,6 +9,7 @@ mod history;
 mod image;
 mod options;
 mod sandbox;
+mod ssh;
 mod system;
 mod transfer;
 
@@ -30,6 +31,9 @@ pub enum Verb {
     /// Copy files into, out of or between sandboxes
     #[command(after_help = copy::HELP)]
     Cp(copy::Cp),
+    /// Reach a sandbox with ssh, scp, sftp, rsync or an editor; the image needs no sshd
+    #[command(after_help = ssh::HELP)]
+    Ssh(ssh::Ssh),
     /// Read and change the files of a running sandbox; the image needs no tools
     #[command(subcommand)]
     Fs(files::Verb),
@@ -46,7 +50,7 @@ pub enum Verb {
 impl Verb {
     /// Whether it exits with the status of a command in the guest.
     pub fn runs_command(&self) -> bool {
-        matches!(self, Verb::Command(_))
+        matches!(self, Verb::Command(_) | Verb::Ssh(_))
     }
 
     pub async fn run(self, out: &Output) -> Result<Status> {
@@ -55,6 +59,7 @@ impl Verb {
             Verb::Command(verb) => verb.run(&session().map_err(|error| error.started(Started::No))?).await,
             Verb::Sandbox(verb) => verb.run(&session()?).await,
             Verb::Cp(verb) => verb.run(&session()?).await,
+            Verb::Ssh(verb) => verb.run(&session()?).await,
             Verb::Fs(verb) => verb.run(&session()?).await,
             Verb::History(verb) => verb.run(&session()?).await,
             Verb::Transfer(verb) => verb.run(&session()?).await,

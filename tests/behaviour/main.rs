@@ -23,6 +23,7 @@ mod logs;
 mod machines;
 mod models;
 mod reading;
+mod ssh;
 mod storage;
 mod terminal;
 mod transfer;
@@ -46,6 +47,7 @@ fn main() -> std::process::ExitCode {
         machines::CASES,
         models::CASES,
         reading::CASES,
+        ssh::CASES,
         storage::CASES,
         terminal::CASES,
         transfer::CASES,

@@ -64,6 +64,9 @@ impl Server {
             (Request::GuestCalls, _) => return calls::relay(stream).await,
             (Request::Jobs, _) => return drop(stream.tx.send(&Outcome::Ok(self.jobs.list())).await),
             (Request::Usage, _) => return drop(stream.tx.send(&self.workloads.usage()).await),
+            (Request::Login(user), _) => {
+                return drop(stream.tx.send(&blocking(move || crate::users::login(&user)).await).await);
+            }
             (Request::Setup(setup), _) => self.setup(&setup).await,
             (Request::Signal { job, signal, all }, _) => self.jobs.signal(&job, signal, all),
             (Request::Resize { job, size }, _) => self.jobs.resize(&job, size),

@@ -1,5 +1,6 @@
 //! The image's accounts, and acting as one of them.
 
+use marcot_protocol::file::Login;
 use marcot_protocol::{Cause, Failure, Outcome};
 use rustix::io::Errno;
 use rustix::process::{DumpableBehavior, Gid, Uid};
@@ -65,6 +66,16 @@ impl Account {
         }
         Failure::new(Cause::Invalid, format!("{who}: {UNMAPPED}"))
     }
+}
+
+pub fn login(user: &str) -> Outcome<Login> {
+    let Account { uid, gid, home, .. } = Account::find(user)?;
+    let passwd = paths::read_start(b"/etc/passwd", DATABASE_LIMIT).unwrap_or_default();
+    let key = user.split(':').next().filter(|key| !key.is_empty()).unwrap_or("0");
+    let entry = record(&passwd, key).unwrap_or_default();
+    let field = |index: usize| entry.get(index).filter(|it| !it.is_empty()).map(|it| paths::shown(it).into());
+    let (uid, gid, home) = (uid.as_raw(), gid.as_raw(), paths::shown(&home).into());
+    Ok(Login { uid, gid, name: field(0), home, shell: field(6) })
 }
 
 fn number(text: &[u8]) -> Option<u32> {

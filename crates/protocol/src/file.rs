@@ -78,6 +78,46 @@ pub enum FileOp {
         owners: bool,
         size: Option<u64>,
     },
+    /// Takes an upload, and writes it into the file in place.
+    Patch(Patch),
+    Set {
+        follow: bool,
+        new: Attributes,
+    },
+    Link {
+        target: ByteString,
+        hard: bool,
+    },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Patch {
+    /// Without it, the upload is appended.
+    pub offset: Option<u64>,
+    /// The mode to make a missing file with.
+    pub create: Option<u32>,
+    pub exclusive: bool,
+    pub truncate: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Attributes {
+    pub mode: Option<u32>,
+    pub uid: Option<u32>,
+    pub gid: Option<u32>,
+    pub size: Option<u64>,
+    pub mtime: Option<Time>,
+    pub atime: Option<Time>,
+}
+
+/// What the guest knows of a user.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Login {
+    pub uid: u32,
+    pub gid: u32,
+    pub name: Option<String>,
+    pub home: String,
+    pub shell: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -78,6 +78,8 @@ pub enum Request {
     /// Lets programs in the guest ask for their own history, for as long as the stream lives. After
     /// `Outcome<()>`, the agent sends a [`GuestCall`] at a time, and the host answers each with a [`GuestReply`].
     GuestCalls,
+    /// Looks up a user, and answers `Outcome<file::Login>`.
+    Login(String),
 }
 
 /// The VM's disks. Each has its name as its serial number.

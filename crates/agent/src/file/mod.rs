@@ -1,5 +1,6 @@
 //! File operations. Each runs on a thread of its own, with the credentials of the user who asks.
 
+mod inode;
 mod pack;
 mod search;
 mod staged;
@@ -74,6 +75,9 @@ fn perform(path: &[u8], op: FileOp, stream: &mut Stream) -> Outcome<()> {
         FileOp::Watch { recursive } => watch::watch(path, recursive, out),
         FileOp::Pack { name, follow } => pack::pack(path, &name, follow, &mut |data| out.data(data)),
         FileOp::Unpack { owners, size } => unpack::unpack(path, owners, size, upload),
+        FileOp::Patch(how) => inode::patch(path, &how, upload),
+        FileOp::Set { follow, new } => inode::set(path, follow, &new),
+        FileOp::Link { target, hard } => inode::link(path, &target, hard).context(shown(path)),
     }
 }
 

@@ -49,6 +49,8 @@ impl Engine {
             R::Stats(ref it) => self.ask_live(&it.sandbox.clone(), request, events).await,
             R::Resume(marcot_api::Resume { ref sandbox })
             | R::Jobs(marcot_api::Jobs { ref sandbox })
+            | R::GroupChanges(marcot_api::GroupChanges { ref sandbox, .. })
+            | R::FindAccount(marcot_api::FindAccount { ref sandbox, .. })
             | R::SendSignal(marcot_api::SendSignal { ref sandbox, .. })
             | R::Acknowledge(marcot_api::Acknowledge { ref sandbox, .. }) => {
                 self.order(&sandbox.clone(), Order::Api(request), io).await
@@ -60,6 +62,9 @@ impl Engine {
             | R::MakeDir(marcot_api::MakeDir { ref at, .. })
             | R::MoveFile(marcot_api::MoveFile { ref at, .. })
             | R::RemoveFile(marcot_api::RemoveFile { ref at, .. })
+            | R::PatchFile(marcot_api::PatchFile { ref at, .. })
+            | R::SetAttributes(marcot_api::SetAttributes { ref at, .. })
+            | R::MakeLink(marcot_api::MakeLink { ref at, .. })
             | R::Glob(marcot_api::Glob { ref at, .. })
             | R::Grep(marcot_api::Grep { ref at, .. })
             | R::Download(marcot_api::Download { ref at, .. })

@@ -26,7 +26,7 @@ const HOST_MARGIN: u64 = 64 << 20;
 
 /// What the agent has sent that belongs in the reply.
 #[derive(Default)]
-struct Gathered {
+pub(super) struct Gathered {
     entries: Vec<FileInfo>,
     matches: Vec<LineMatch>,
     written: Option<(u64, String)>,
@@ -68,7 +68,7 @@ fn condition(if_absent: bool, if_sha256: Option<&str>) -> Result<Condition> {
     }
 }
 
-fn check_mode(mode: Option<u32>) -> Result<Option<u32>> {
+pub(super) fn check_mode(mode: Option<u32>) -> Result<Option<u32>> {
     match mode {
         Some(mode) if mode > 0o7777 => Err(Error::invalid(format!("{mode:o} is not a mode, such as 644"))),
         mode => Ok(mode),
@@ -152,6 +152,11 @@ impl Supervisor {
                     .await
                     .map(recorded),
             ),
+            Request::PatchFile(it) => json(self.patch_file(it, io).await),
+            Request::SetAttributes(it) => json(self.set_attributes(it, io).await),
+            Request::MakeLink(it) => json(self.make_link(it, io).await),
+            Request::GroupChanges(it) => json(self.group_changes(it, io).await),
+            Request::FindAccount(it) => json(self.find_account(it).await),
             _ => Err(Error::new(Code::Unsupported, "this sandbox's supervisor does not know that operation")
                 .hint("restart the sandbox, so that it gets the supervisor of this marcot")),
         }
@@ -183,7 +188,13 @@ impl Supervisor {
     }
 
     /// Carries out an operation that writes, between two captures.
-    async fn change(&self, verb: &str, at: &Place, op: FileOp, io: Io) -> Result<(Gathered, Option<String>)> {
+    pub(super) async fn change(
+        &self,
+        verb: &str,
+        at: &Place,
+        op: FileOp,
+        io: Io,
+    ) -> Result<(Gathered, Option<String>)> {
         self.usable()?;
         let _writing = self.presence.start_writing();
         let mut command =
@@ -192,13 +203,14 @@ impl Supervisor {
             FileOp::Write { size, .. } | FileOp::Unpack { size, .. } => {
                 self.require_room(size.unwrap_or(0)).map(|()| true)?
             }
+            FileOp::Patch(_) => true,
             FileOp::Move { to, .. } => {
                 command.push(String::from_utf8_lossy(to).into_owned());
                 false
             }
             _ => false,
         };
-        let is_automatic = self.sandbox().record.is_automatic();
+        let is_automatic = self.sandbox().record.is_automatic() && !self.presence.is_grouping();
         let mut timeline = self.timeline.lock().await;
         if is_automatic && !timeline.stale {
             self.record_or_warn(&mut timeline, Note::changes()).await;

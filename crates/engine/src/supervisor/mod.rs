@@ -9,6 +9,7 @@ mod job;
 mod ledger;
 mod moves;
 mod output;
+mod posix;
 mod process;
 mod serve;
 mod timeline;

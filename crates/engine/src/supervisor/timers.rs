@@ -27,6 +27,7 @@ const BUSY_SHARE: f64 = 0.02;
 pub(super) struct Presence {
     clients: AtomicUsize,
     writers: AtomicUsize,
+    groups: AtomicUsize,
     last: Mutex<Instant>,
 }
 
@@ -34,7 +35,7 @@ pub(super) struct Stay<'a>(&'a Presence, &'a AtomicUsize);
 
 impl Presence {
     pub fn new() -> Presence {
-        Presence { clients: 0.into(), writers: 0.into(), last: Instant::now().into() }
+        Presence { clients: 0.into(), writers: 0.into(), groups: 0.into(), last: Instant::now().into() }
     }
 
     pub fn touch(&self) {
@@ -52,6 +53,15 @@ impl Presence {
 
     pub fn start_writing(&self) -> Stay<'_> {
         self.stay(&self.writers)
+    }
+
+    pub fn start_group(&self) -> Stay<'_> {
+        self.stay(&self.groups)
+    }
+
+    /// Whether file operations leave their node to a group.
+    pub fn is_grouping(&self) -> bool {
+        self.groups.load(Ordering::Relaxed) > 0
     }
 }
 
