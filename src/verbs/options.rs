@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use clap::Args;
-use marcot::api::{Backend, Create, Error, History, OnIdle, Options, Pull, Result, Rlimit, Size, Span};
+use marcot::api::{Backend, Create, Error, History, Net, OnIdle, Options, Pull, Result, Rlimit, Size, Span};
 
 use crate::args::one_of;
 use crate::env_file;
@@ -87,6 +87,43 @@ pub struct Settings {
     /// Let programs in the guest list, diff and roll back this sandbox's files
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     guest_history: Option<bool>,
+    #[command(flatten)]
+    network: Network,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Network options")]
+struct Network {
+    /// What the guest may reach [default: public, or allowlist if there is an --allow]
+    #[arg(long, value_name = "MODE", value_parser = one_of::<Net>(&["public", "none", "allowlist"]))]
+    net: Option<Net>,
+    /// Allow (DOMAIN | *.DOMAIN | IP | CIDR | host)[:PORTS][/tcp|/udp], or a preset such as @pypi
+    #[arg(long, value_name = "RULE")]
+    allow: Vec<String>,
+    /// Deny this, whatever is allowed
+    #[arg(long, value_name = "RULE")]
+    deny: Vec<String>,
+    /// Lead a port of the host, on loopback unless told, to the guest; port 0 picks a free one
+    #[arg(short, long, value_name = "[ADDR:]HOST_PORT:GUEST_PORT[/udp]")]
+    publish: Vec<String>,
+    /// Join a named network; `none` is no network at all
+    #[arg(long, value_name = "NAME")]
+    network: Option<String>,
+    /// Ask this resolver in place of the host's
+    #[arg(long, value_name = "ADDR[:PORT]")]
+    dns: Vec<String>,
+    /// Go through this HTTP proxy, or `none` [default: $HTTPS_PROXY]
+    #[arg(long, value_name = "URL")]
+    proxy: Option<String>,
+    /// Also trust this authority for a secret's hosts
+    #[arg(long, value_name = "FILE")]
+    upstream_ca: Vec<PathBuf>,
+    /// Limit the connections that are open at once
+    #[arg(long, value_name = "N")]
+    max_connections: Option<u32>,
+    /// Limit the bytes a second, each way, such as 10M; 0 is no limit
+    #[arg(long, value_name = "SIZE")]
+    bandwidth: Option<Size>,
 }
 
 impl Settings {
@@ -120,6 +157,17 @@ impl Settings {
             history_limit: self.history_limit,
             ignore: self.ignore,
             guest_history: self.guest_history,
+
+            net: self.network.net,
+            allow: self.network.allow,
+            deny: self.network.deny,
+            ports: self.network.publish,
+            network: self.network.network,
+            dns: self.network.dns,
+            proxy: self.network.proxy,
+            upstream_ca: self.network.upstream_ca,
+            max_connections: self.network.max_connections,
+            bandwidth: self.network.bandwidth,
         })
     }
 }

@@ -23,10 +23,11 @@ Examples:
   marcot create --from box~2";
 
 const UPDATE: &str = "\
-Labels, timeouts and the defaults of commands change at once. The rest needs a stopped sandbox.
+Labels, timeouts, the network and the defaults of commands change at once. The rest needs a stopped sandbox.
 
 Examples:
   marcot update box --label owner=ci --idle-timeout 1h
+  marcot update box --allow @pypi --remove-rule example.com -p 8080:80
   marcot stop box && marcot update box --memory 4g && marcot start box";
 
 const STATES: &[&str] = &["starting", "running", "paused", "stopping", "stopped", "suspended", "crashed"];
@@ -116,6 +117,12 @@ pub enum Verb {
         /// Remove a label
         #[arg(long, value_name = "KEY")]
         remove_label: Vec<String>,
+        /// Remove a rule of --allow or --deny
+        #[arg(long, value_name = "RULE")]
+        remove_rule: Vec<String>,
+        /// Stop publishing a port
+        #[arg(long, value_name = "GUEST_PORT[/udp]")]
+        unpublish: Vec<String>,
         #[command(flatten)]
         settings: Settings,
     },
@@ -228,12 +235,14 @@ impl Verb {
             Verb::Pause(it) => session.each(it.names, |sandbox| api::Pause { sandbox }, name_only).await,
             Verb::Resume(it) => session.each(it.names, |sandbox| api::Resume { sandbox }, name_only).await,
             Verb::Suspend(it) => session.each(it.names, |sandbox| api::Suspend { sandbox }, name_only).await,
-            Verb::Update { sandboxes, remove_label, settings } => {
+            Verb::Update { sandboxes, remove_label, remove_rule, unpublish, settings } => {
                 let options = settings.options()?;
                 let request = |sandbox| api::Update {
                     sandbox,
                     options: options.clone(),
                     remove_labels: remove_label.clone(),
+                    remove_rules: remove_rule.clone(),
+                    remove_ports: unpublish.clone(),
                 };
                 session.each(sandboxes.names, request, name_only).await
             }

@@ -4,7 +4,7 @@ use bytes::Bytes;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{FileChange, LifecycleEvent, LogEntry, Signal, Window, text};
+use crate::{EgressEntry, FileChange, LifecycleEvent, LogEntry, Signal, Window, text};
 
 /// From the caller to a running operation.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -65,6 +65,11 @@ pub enum Event {
     FileChange(FileChange),
     Log(LogEntry),
     Lifecycle(LifecycleEvent),
+    Egress(EgressEntry),
+    /// The guest's port has accepted the connection.
+    Connected,
+    /// No more data will come from it.
+    Ended,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -44,6 +44,8 @@ pub enum Code {
     MissingDependency,
     /// A disk is full.
     NoSpace,
+    /// The sandbox, or the one that made the node, is in quarantine.
+    Quarantined,
     /// A cap or a stated limit would be passed.
     LimitExceeded,
     /// It took too long.

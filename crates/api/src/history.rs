@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{GuestPath, Options, Size, Span, Text};
+use crate::{Contact, GuestPath, Options, Size, Span, Text};
 
 /// What made a node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -52,6 +52,9 @@ pub struct NodeFacts {
     /// What it added to the store.
     #[serde(default)]
     pub size: Size,
+    /// What the guest reached, or tried to, since the node before. No undo takes that back.
+    #[serde(default)]
+    pub requests: Vec<Contact>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

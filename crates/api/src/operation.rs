@@ -116,6 +116,16 @@ operations! {
     "bundle.create": BundleCreate -> BundleInfo,
     "bundle.load": BundleLoad -> BundleInfo,
 
+    "connect": Connect -> Done,
+    "port": ListPorts -> Ports,
+    "egress": Egress -> Done,
+    "egress.allowlist": EgressAllowlist -> Rules,
+    "network.create": NetworkCreate -> NetworkInfo,
+    "network.ls": NetworkList -> Networks,
+    "network.rm": NetworkRemove -> Done,
+    "quarantine": Quarantine -> SandboxInfo,
+    "quarantine.release": QuarantineRelease -> SandboxInfo,
+
     "image.pull": ImagePull -> ImageInfo,
     "image.load": ImageLoad -> Images,
     "image.ls": ImageList -> Images,

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::path::PathBuf;
 use std::str::FromStr;
 
 use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Pull, Rlimit, Signal, Size, Span, Stdio};
+use crate::{Error, Net, Pull, QuarantineInfo, Rlimit, Signal, Size, Span, Stdio, Traffic};
 
 /// What isolates the guest.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -79,6 +80,7 @@ macro_rules! words {
 
 words!(Backend, History, State, OnIdle, Pull, LogSource, LifecycleKind, crate::Code, crate::JobState);
 words!(crate::NodeKind, crate::ChangeKind, crate::FileKind);
+words!(Net, crate::Transport, crate::EgressKind, crate::EgressVerdict);
 
 /// A sandbox's settings. What is left out has its default, or in a fork the parent's value.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -119,6 +121,27 @@ pub struct Options {
     pub ignore: Vec<String>,
     /// Lets programs in the guest list, diff and roll back this sandbox's files.
     pub guest_history: Option<bool>,
+
+    /// Default: `public`, or `allowlist` if there is a rule in `allow`.
+    pub net: Option<Net>,
+    /// Each is `(DOMAIN | *.DOMAIN | IP | CIDR | host)[:PORTS][/tcp|/udp]`, or a preset such as `@pypi`.
+    pub allow: Vec<String>,
+    /// As `allow`, over which they win.
+    pub deny: Vec<String>,
+    /// Each is `[ADDR:]HOST_PORT:GUEST_PORT[/udp]`. The address is loopback by default, and port 0 is any.
+    pub ports: Vec<String>,
+    /// The named network that it is a member of. `none` is the same as `net: none`.
+    pub network: Option<String>,
+    /// The resolvers that the gateway asks, each `ADDR[:PORT]`. Default: the host's.
+    pub dns: Vec<String>,
+    /// The URL of an HTTP proxy that the gateway goes through, or `none`. Default: the host's `HTTPS_PROXY`.
+    pub proxy: Option<String>,
+    /// Files of further authorities that may vouch for a secret's hosts.
+    pub upstream_ca: Vec<PathBuf>,
+    /// The most connections that may be open at once.
+    pub max_connections: Option<u32>,
+    /// The most bytes a second, each way. Zero is no limit.
+    pub bandwidth: Option<Size>,
 }
 
 /// Makes a sandbox from `image` or `from`, and starts it.
@@ -162,6 +185,8 @@ pub struct SandboxInfo {
     pub options: Options,
     /// The supervisor's process, while there is one.
     pub pid: Option<u32>,
+    #[serde(default)]
+    pub quarantine: Option<QuarantineInfo>,
 }
 
 /// Lists sandboxes by name.
@@ -265,8 +290,8 @@ pub struct Remove {
     pub purge: bool,
 }
 
-/// Changes settings. Labels, timeouts and the defaults of commands change at once; the rest needs a
-/// stopped sandbox.
+/// Changes settings. Labels, timeouts, the network and the defaults of commands change at once; the rest
+/// needs a stopped sandbox.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Update {
@@ -275,6 +300,12 @@ pub struct Update {
     pub options: Options,
     #[serde(default)]
     pub remove_labels: Vec<String>,
+    /// Rules to take out of `allow` and `deny`, before the new ones go in.
+    #[serde(default)]
+    pub remove_rules: Vec<String>,
+    /// Ports to stop publishing, each as it was given, or as `GUEST_PORT[/udp]`.
+    #[serde(default)]
+    pub remove_ports: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -292,6 +323,8 @@ pub struct Usage {
     pub disk_limit: Option<Size>,
     pub jobs: u32,
     pub uptime: Span,
+    #[serde(default)]
+    pub traffic: Traffic,
 }
 
 /// Sends a sandbox's log as `log` events. It can be read in any state.

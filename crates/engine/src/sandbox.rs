@@ -8,7 +8,8 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use marcot_api::{
-    Backend, Code, Error, History, ImageConfig, Options, Result, SandboxInfo, State, Timestamp,
+    Backend, Code, Error, History, ImageConfig, Options, QuarantineInfo, Result, SandboxInfo, State,
+    Timestamp,
 };
 use marcot_store::{Catalog, Node, NodeId, SandboxRow, TreeId};
 use serde::{Deserialize, Serialize};
@@ -43,6 +44,8 @@ pub(crate) struct Record {
     /// The job that `run` started, and how it ended.
     pub main: Option<String>,
     pub exit_code: Option<u8>,
+    #[serde(default)]
+    pub quarantine: Option<QuarantineInfo>,
 }
 
 /// What the next start can make of the writable layer.
@@ -126,6 +129,7 @@ impl Sandbox {
             labels: record.options.labels.clone(),
             options: record.options,
             pid: record.pid,
+            quarantine: record.quarantine,
         }
     }
 

@@ -48,6 +48,17 @@ pub(crate) fn overlay(mut base: Options, over: Options) -> Options {
         history_limit: over.history_limit.or(base.history_limit),
         ignore: joined(base.ignore, over.ignore),
         guest_history: over.guest_history.or(base.guest_history),
+
+        net: over.net.or(base.net),
+        allow: joined(base.allow, over.allow),
+        deny: joined(base.deny, over.deny),
+        ports: joined(base.ports, over.ports),
+        network: over.network.or(base.network),
+        dns: if over.dns.is_empty() { base.dns } else { over.dns },
+        proxy: over.proxy.or(base.proxy),
+        upstream_ca: joined(base.upstream_ca, over.upstream_ca),
+        max_connections: over.max_connections.or(base.max_connections),
+        bandwidth: over.bandwidth.or(base.bandwidth),
     }
 }
 

@@ -12,6 +12,7 @@ pub mod file;
 mod frame;
 pub mod job;
 pub mod mux;
+pub mod net;
 mod request;
 
 pub use request::*;

@@ -375,6 +375,7 @@ impl Engine {
                         layer,
                         main: None,
                         exit_code: None,
+                        quarantine: None,
                     };
                     let row = SandboxRow { id: id.clone(), name, base, head: base, record: record.encode()? };
                     catalog.add_sandbox(&row)?;

@@ -173,6 +173,7 @@ impl Supervisor {
             disk_limit: sandbox.record.options.disk.or(size_in_guest.map(|size| Size(size.min(1 << 60)))),
             jobs: u32::try_from(self.jobs.running().len()).unwrap_or(u32::MAX),
             uptime: Span(self.started.elapsed()),
+            traffic: Default::default(),
         })
     }
 }
