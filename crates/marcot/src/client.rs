@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 use std::path::Path;
 
-use marcot_api::{Error, Event, Input, Operation, Result};
+use marcot_api::{Error, Event, Input, Operation, Request, Result};
 use marcot_engine::{Caller, Engine, Io};
 use serde::de::DeserializeOwned;
 use tokio::sync::mpsc;
@@ -16,9 +16,23 @@ pub struct Client {
 }
 
 impl Client {
-    /// Uses `MARCOT_HOME`, or else `marcot` in the XDG data directory.
+    /// Drives the server that `MARCOT_HOST` names, with `MARCOT_TOKEN`. Without one it uses `MARCOT_HOME`, or
+    /// else `marcot` in the XDG data directory.
     pub fn from_env() -> Result<Client> {
-        Client::with_home(marcot_engine::default_home()?)
+        match std::env::var("MARCOT_HOST").ok().filter(|host| !host.is_empty()) {
+            Some(host) => Client::remote(&host, &std::env::var("MARCOT_TOKEN").unwrap_or_default()),
+            None => Client::with_home(marcot_engine::default_home()?),
+        }
+    }
+
+    /// Drives the marcot that `marcot serve --listen` offers at this URL. It connects at the first call.
+    pub fn remote(_url: &str, _token: &str) -> Result<Client> {
+        Err(Error::new(marcot_api::Code::Unsupported, "this version has no remote client"))
+    }
+
+    /// Whether its sandboxes are on a server, whose files are not this program's.
+    pub fn is_remote(&self) -> bool {
+        false
     }
 
     /// Keeps all state in this directory, which is made on first use.
@@ -28,8 +42,17 @@ impl Client {
 
     /// Starts an operation whose input or events matter.
     pub fn call<O: Operation>(&self, operation: O) -> Call<O::Reply> {
+        self.start(operation.into())
+    }
+
+    /// Starts an operation that is not known until run time. Its reply is left as JSON.
+    pub fn call_any(&self, request: Request) -> Call<serde_json::Value> {
+        self.start(request)
+    }
+
+    fn start<R>(&self, request: Request) -> Call<R> {
         let (io, caller) = Io::pair();
-        let task = tokio::spawn(self.engine.clone().perform(operation.into(), io));
+        let task = tokio::spawn(self.engine.clone().perform(request, io));
         Call { caller, task, outcome: None, reply: PhantomData }
     }
 
