@@ -63,6 +63,15 @@ pub struct Settings {
     /// Mount a tmpfs, which file history leaves out
     #[arg(long, value_name = "PATH[:size=SIZE]")]
     tmpfs: Vec<String>,
+    /// Mount a directory of the host or a volume, which undo leaves alone
+    #[arg(short, long, value_name = "SOURCE:DIR[:ro]")]
+    volume: Vec<String>,
+    /// Show a read-only copy of a file at /run/marcot/assets/NAME
+    #[arg(long, value_name = "NAME=FILE")]
+    asset: Vec<String>,
+    /// Serve a GGUF model on the host, at the guest's OPENAI_BASE_URL
+    #[arg(long)]
+    model: Option<String>,
     /// Set a label
     #[arg(short, long, value_name = "KEY[=VALUE]")]
     label: Vec<String>,
@@ -111,6 +120,9 @@ impl Settings {
             entrypoint: self.entrypoint.map(entrypoint),
             hostname: self.hostname,
             tmpfs: self.tmpfs,
+            mounts: self.volume,
+            assets: assets(&self.asset)?,
+            model: self.model,
             rlimits: self.environment.ulimit,
             labels: self.label.iter().map(label).collect(),
             idle_timeout: self.idle_timeout,
@@ -122,6 +134,18 @@ impl Settings {
             guest_history: self.guest_history,
         })
     }
+}
+
+fn assets(pairs: &[String]) -> Result<BTreeMap<String, String>> {
+    let mut assets = BTreeMap::new();
+    for pair in pairs {
+        let wrong = |problem| Error::invalid(format!("--asset {pair}: {problem}"));
+        let (name, file) = pair.split_once('=').ok_or_else(|| wrong("expected NAME=FILE"))?;
+        if assets.insert(name.into(), file.into()).is_some() {
+            return Err(wrong("another asset has this name"));
+        }
+    }
+    Ok(assets)
 }
 
 #[derive(Args)]

@@ -131,6 +131,15 @@ operations! {
     "kernel.ls": KernelList -> Kernels,
     "kernel.verify": KernelVerify -> Kernels,
 
+    "volume.create": VolumeCreate -> VolumeInfo,
+    "volume.ls": VolumeList -> Volumes,
+    "volume.inspect": VolumeInspect -> VolumeInfo,
+    "volume.rm": VolumeRemove -> Done,
+    "model.pull": ModelPull -> ModelInfo,
+    "model.ls": ModelList -> Models,
+    "model.rm": ModelRemove -> Done,
+    "model.prune": ModelPrune -> Pruned,
+
     "doctor": Doctor -> Checks,
     "gc": Gc -> Collected,
     "fsck": Fsck -> Checked,

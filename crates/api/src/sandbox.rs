@@ -104,6 +104,12 @@ pub struct Options {
     pub hostname: Option<String>,
     /// `PATH` or `PATH:size=SIZE`. What is in a tmpfs is not in the file history.
     pub tmpfs: Vec<String>,
+    /// `HOST_DIR:GUEST_DIR[:ro]` or `VOLUME:GUEST_DIR[:ro]`, in any order. What is in a mount is outside undo.
+    pub mounts: Vec<String>,
+    /// Regular files of the host, by name. The guest sees read-only copies in `/run/marcot/assets`.
+    pub assets: BTreeMap<String, String>,
+    /// A GGUF model, as `model pull` names it or as a path. The guest reaches it at `OPENAI_BASE_URL`.
+    pub model: Option<String>,
     pub rlimits: Vec<Rlimit>,
     pub labels: BTreeMap<String, String>,
     /// How long it may go with no command, no client and no work. Zero is no limit.
