@@ -102,7 +102,7 @@ async fn relay(
     role: Role,
 ) -> Result<Option<Signal>> {
     let (out, input) = (session.out, call.input());
-    let Event::Started { sandbox, job, terminal: on_terminal } = first else {
+    let Event::Started { sandbox, job, terminal: on_terminal, .. } = first else {
         return Err(Error::internal("a command's first event was not its start"));
     };
     let send = async |signal| match role.forwards_stdin {

@@ -212,6 +212,9 @@ pub enum Verb {
         /// Fail unless memory and processes can be kept
         #[arg(long)]
         machine: bool,
+        /// Keep only the files
+        #[arg(long)]
+        files: bool,
     },
     /// Name a node, or list or delete tags
     #[command(
@@ -393,9 +396,11 @@ impl Verb {
                 go(session, "Made", sandbox, |sandbox| api::Merge { sandbox, reference, guard: guard.into() })
                     .await
             }
-            Verb::Snapshot { sandbox, message, machine } => {
+            Verb::Snapshot { sandbox, message, machine, files } => {
                 session
-                    .print(api::Snapshot { sandbox, message, machine }, |node| name_only(&node.id, node))
+                    .print(api::Snapshot { sandbox, message, machine, files }, |node| {
+                        name_only(&node.id, node)
+                    })
                     .await
             }
             Verb::Tag { name: Some(name), reference: Some(reference), force, .. } => {

@@ -75,6 +75,13 @@ pub struct Settings {
     /// Stop this long after a start; 0 is never
     #[arg(long, value_name = "DURATION")]
     max_duration: Option<Span>,
+    /// Expire this long after a start, a resume, or an update that gives it; 0 is never
+    #[arg(long, value_name = "DURATION")]
+    ttl: Option<Span>,
+    /// What expiry does
+    #[arg(long, value_name = "ACTION")]
+    #[arg(value_parser = one_of::<marcot::api::OnExpiry>(&["stop", "pause", "suspend", "purge"]))]
+    on_expiry: Option<marcot::api::OnExpiry>,
     /// What is recorded after each command [default: machine on vm, files on namespace]
     #[arg(long, value_name = "MODE", value_parser = one_of::<History>(&["machine", "files", "manual", "off"]))]
     history: Option<History>,
@@ -153,6 +160,8 @@ impl Settings {
             idle_timeout: self.idle_timeout,
             on_idle: self.on_idle,
             max_duration: self.max_duration,
+            ttl: self.ttl,
+            on_expiry: self.on_expiry,
             history: self.history,
             history_limit: self.history_limit,
             ignore: self.ignore,

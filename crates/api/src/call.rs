@@ -40,6 +40,9 @@ pub enum Event {
         sandbox: String,
         job: String,
         terminal: bool,
+        /// Of its first process, in the guest.
+        #[serde(default)]
+        pid: Option<u32>,
     },
     /// A command's output. `offset` counts stdout and stderr together.
     Output {

@@ -150,6 +150,22 @@ pub struct SendSignal {
     pub signal: Signal,
 }
 
+/// Gives a running job input, without attaching to it. It waits while the job's stdin is full.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct SendInput {
+    pub sandbox: String,
+    pub job: String,
+    /// For its stdin.
+    #[serde(default)]
+    pub data: Text,
+    /// Closes its stdin after that.
+    #[serde(default)]
+    pub end: bool,
+    /// Its terminal's new size.
+    pub resize: Option<Window>,
+}
+
 /// Lets go of an ended job's output, which is otherwise kept for an hour. Its id stays taken.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -172,6 +188,9 @@ pub enum JobState {
 pub struct JobInfo {
     pub id: String,
     pub command: Vec<String>,
+    /// Of its first process, in the guest, while it runs.
+    #[serde(default)]
+    pub pid: Option<u32>,
     pub state: JobState,
     pub started: Timestamp,
     pub exit_code: Option<u8>,

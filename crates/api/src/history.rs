@@ -280,6 +280,9 @@ pub struct Snapshot {
     /// Fails unless memory and processes can be kept.
     #[serde(default)]
     pub machine: bool,
+    /// Keeps only the files.
+    #[serde(default)]
+    pub files: bool,
 }
 
 /// Names a node.

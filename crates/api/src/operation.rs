@@ -77,6 +77,7 @@ operations! {
     "jobs": Jobs -> JobList,
     "attach": Attach -> ExecResult,
     "signal": SendSignal -> Done,
+    "input": SendInput -> Done,
     "ack": Acknowledge -> Done,
 
     "fs.read": ReadFile -> Done,

@@ -59,6 +59,18 @@ pub enum OnIdle {
     Suspend,
 }
 
+/// What becomes of a sandbox whose time to live is over.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum OnExpiry {
+    #[default]
+    Stop,
+    Pause,
+    Suspend,
+    /// It is removed, and its nodes are erased.
+    Purge,
+}
+
 /// Lets each of these read and print as its name in JSON.
 macro_rules! words {
     ($($name:ty),*) => {$(
@@ -79,7 +91,7 @@ macro_rules! words {
 }
 
 words!(Backend, History, State, OnIdle, Pull, LogSource, LifecycleKind, crate::Code, crate::JobState);
-words!(crate::NodeKind, crate::ChangeKind, crate::FileKind);
+words!(OnExpiry, crate::NodeKind, crate::ChangeKind, crate::FileKind);
 words!(Net, crate::Transport, crate::EgressKind, crate::EgressVerdict);
 
 /// A sandbox's settings. What is left out has its default, or in a fork the parent's value.
@@ -113,6 +125,9 @@ pub struct Options {
     pub on_idle: Option<OnIdle>,
     /// How long after a start it is stopped. Zero is no limit.
     pub max_duration: Option<Span>,
+    /// Its time to live, which counts anew from each start, resume, and update that gives it. Zero is no limit.
+    pub ttl: Option<Span>,
+    pub on_expiry: Option<OnExpiry>,
     /// Default: `machine` on `vm`, `files` on `namespace`.
     pub history: Option<History>,
     /// The most that this sandbox's nodes may add to the store.
@@ -176,9 +191,15 @@ pub struct SandboxInfo {
     pub base: String,
     /// As it was named.
     pub image: String,
+    /// What the image says about running it.
+    #[serde(default)]
+    pub config: crate::ImageConfig,
     pub created: Timestamp,
     /// When its state last changed.
     pub since: Timestamp,
+    /// When its time to live is over, while it runs.
+    #[serde(default)]
+    pub expires: Option<Timestamp>,
     /// Why it is stopped, suspended or crashed.
     pub reason: Option<String>,
     pub labels: BTreeMap<String, String>,

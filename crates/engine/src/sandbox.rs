@@ -36,6 +36,7 @@ pub(crate) struct Record {
     pub created: Timestamp,
     pub state: State,
     pub since: Timestamp,
+    pub expires: Option<Timestamp>,
     pub reason: Option<String>,
     pub pid: Option<u32>,
     /// It is removed once no supervisor holds it.
@@ -78,6 +79,13 @@ impl Record {
     pub fn enter(&mut self, state: State, reason: Option<String>) {
         (self.state, self.since, self.reason) = (state, Timestamp::now(), reason);
         self.pid = self.pid.filter(|_| lifecycle::is_live(state));
+        self.renew();
+    }
+
+    /// Counts its time to live from now. It passes only while the sandbox runs.
+    pub fn renew(&mut self) {
+        let ttl = self.options.ttl.filter(|ttl| !ttl.0.is_zero() && self.state == State::Running);
+        self.expires = ttl.and_then(|ttl| Timestamp::now().checked_add(ttl.0).ok());
     }
 
     pub fn encode(&self) -> Result<String> {
@@ -123,8 +131,10 @@ impl Sandbox {
             head: self.head.to_string(),
             base: self.base.to_string(),
             image: record.image,
+            config: record.config,
             created: record.created,
             since: record.since,
+            expires: record.expires.filter(|_| record.state == State::Running),
             reason: record.reason,
             labels: record.options.labels.clone(),
             options: record.options,

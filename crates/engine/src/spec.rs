@@ -44,6 +44,8 @@ pub(crate) fn overlay(mut base: Options, over: Options) -> Options {
         idle_timeout: over.idle_timeout.or(base.idle_timeout),
         on_idle: over.on_idle.or(base.on_idle),
         max_duration: over.max_duration.or(base.max_duration),
+        ttl: over.ttl.or(base.ttl),
+        on_expiry: over.on_expiry.or(base.on_expiry),
         history: over.history.or(base.history),
         history_limit: over.history_limit.or(base.history_limit),
         ignore: joined(base.ignore, over.ignore),
@@ -97,8 +99,13 @@ pub(crate) fn settle(options: &Options) -> Result<(Backend, History)> {
     if options.on_idle == Some(OnIdle::Suspend) && backend == Backend::Namespace {
         return Err(files_only("--on-idle suspend"));
     }
+    let suspends = options.on_expiry == Some(marcot_api::OnExpiry::Suspend);
+    if suspends && backend == Backend::Namespace {
+        return Err(files_only("--on-expiry suspend"));
+    }
     let require = |holds: bool, problem: &str| if holds { Ok(()) } else { Err(Error::invalid(problem)) };
     let recorded = history != History::Off;
+    require(recorded || !suspends, "--on-expiry suspend needs a --history other than off")?;
     require(
         recorded || options.on_idle != Some(OnIdle::Suspend),
         "--on-idle suspend needs a --history other than off",
@@ -211,7 +218,7 @@ impl Sandbox {
                 "`marcot fork {name} --files` makes one with the same files and other options"
             )));
         }
-        let flags = needing_a_start(&new).join(", ");
+        let (flags, renews) = (needing_a_start(&new).join(", "), new.ttl.is_some());
         if !flags.is_empty() && !matches!(record.state, State::Stopped | State::Crashed) {
             return Err(Error::new(
                 Code::InvalidState,
@@ -223,6 +230,9 @@ impl Sandbox {
         options.labels.retain(|key, _| !update.remove_labels.contains(key));
         (_, record.history) = settle(&options)?;
         record.options = options;
+        if renews {
+            record.renew();
+        }
         Ok(())
     }
 

@@ -106,6 +106,7 @@ fn inherited(parent: &Record, backend: Option<Backend>) -> Options {
     if backend == Some(Backend::Namespace) {
         options.history = options.history.filter(|history| *history != History::Machine);
         options.on_idle = options.on_idle.filter(|action| *action != OnIdle::Suspend);
+        options.on_expiry = options.on_expiry.filter(|action| *action != marcot_api::OnExpiry::Suspend);
     }
     options
 }
@@ -369,6 +370,7 @@ impl Engine {
                         created: Timestamp::now(),
                         state: State::Starting,
                         since: Timestamp::now(),
+                        expires: None,
                         reason: None,
                         pid: None,
                         disposable: true,

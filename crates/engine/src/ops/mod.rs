@@ -50,6 +50,7 @@ impl Engine {
             R::Resume(marcot_api::Resume { ref sandbox })
             | R::Jobs(marcot_api::Jobs { ref sandbox })
             | R::SendSignal(marcot_api::SendSignal { ref sandbox, .. })
+            | R::SendInput(marcot_api::SendInput { ref sandbox, .. })
             | R::Acknowledge(marcot_api::Acknowledge { ref sandbox, .. }) => {
                 self.order(&sandbox.clone(), Order::Api(request), io).await
             }

@@ -33,9 +33,13 @@ impl Engine {
 
     pub(super) async fn snapshot(&self, request: Snapshot, io: Io) -> Result<marcot_api::Node> {
         let name = request.sandbox.clone();
+        if request.machine && request.files {
+            return Err(marcot_api::Error::invalid("a snapshot cannot be both --machine and --files"));
+        }
         // A suspended sandbox is all in its head, and need not be woken.
         if let Approach::Held(sandbox, _lock) = self.approach(&name).await?
             && sandbox.record.layer == Layer::Machine
+            && !request.files
         {
             let facts =
                 marcot_api::NodeFacts { message: request.message, ..new_facts(NodeKind::Snapshot, &name) };

@@ -77,6 +77,7 @@ impl Supervisor {
     fn arrive(&self, trigger: Trigger, event: LifecycleKind) -> Result<()> {
         let state = self.sandbox().allow(trigger)?;
         self.log.event(event, "");
+        self.updated.notify_one();
         self.amend(|record| record.enter(state, None))
     }
 

@@ -9,7 +9,7 @@ use marcot_api::{
     Span, Started, State, Stdio, Timestamp, shell_words,
 };
 use marcot_backend::agent::{lost, refused};
-use marcot_protocol::job::{Exit, JobInput, JobOutput, JobSummary, Window};
+use marcot_protocol::job::{Exit, JobOutput, JobSummary};
 use marcot_protocol::mux::{Item, Receiver, Stream};
 use marcot_protocol::{Cause, Outcome, Request};
 
@@ -201,7 +201,7 @@ impl Supervisor {
         let Stream { tx, mut rx } = stream.map_err(|error| lost(error).started(Started::No))?;
         let answer =
             rx.message::<Outcome<u32>>().await.map_err(|error| lost(error).started(Started::Unknown))?;
-        answer.map_err(|failure| refused(failure).started(Started::No))?;
+        let _ = job.pid.set(answer.map_err(|failure| refused(failure).started(Started::No))?);
         *job.stdin.lock().await = Some(tx);
         self.jobs.insert(job.clone());
         Ok(rx)
@@ -247,6 +247,7 @@ impl Supervisor {
             sandbox: self.sandbox().name.clone(),
             job: job.id.clone(),
             terminal: job.terminal,
+            pid: job.pid.get().copied(),
         };
         events.send(started).await?;
         let send = async {
@@ -268,21 +269,6 @@ impl Supervisor {
             sent = send => sent,
             never = receive => never,
             () = events.abandoned() => Err(caller_left()),
-        }
-    }
-
-    async fn feed(&self, job: &Job, input: Input) -> Result<()> {
-        match input {
-            Input::Signal { signal } => self.signal(&job.id, signal).await,
-            Input::Resize(size) => {
-                let size = Window { rows: size.rows, columns: size.columns };
-                self.ask(&Request::Resize { job: job.id.clone(), size }).await
-            }
-            input => match (job.stdin.lock().await.as_mut().filter(|_| job.takes_stdin), input) {
-                (Some(stdin), Input::Data { data }) => Ok(stdin.data(data).await?),
-                (Some(stdin), Input::End) => Ok(stdin.send(&JobInput::End).await?),
-                _ => Ok(()),
-            },
         }
     }
 

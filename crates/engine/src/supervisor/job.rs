@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use jiff::SignedDuration;
 use marcot_api::{
@@ -27,6 +27,7 @@ pub(super) struct Job {
     pub id: String,
     pub command: Vec<String>,
     pub digest: Option<String>,
+    pub pid: OnceLock<u32>,
     pub started: Timestamp,
     /// It counts from the start, and anew from each restore.
     pub timeout: Option<Span>,
@@ -58,6 +59,7 @@ impl Job {
             id,
             command,
             digest: None,
+            pid: OnceLock::new(),
             started: Timestamp::now(),
             timeout: None,
             terminal: false,
@@ -119,6 +121,7 @@ impl Job {
         JobInfo {
             id: self.id.clone(),
             command: self.command.clone(),
+            pid: self.pid.get().copied().filter(|_| state == JobState::Running),
             state,
             started: self.started,
             exit_code: result.and_then(|result| result.exit_code),

@@ -5,6 +5,7 @@ mod exec;
 mod files;
 mod guest;
 mod guest_calls;
+mod input;
 mod job;
 mod ledger;
 mod moves;

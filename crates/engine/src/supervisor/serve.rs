@@ -103,6 +103,7 @@ impl Supervisor {
             R::Attach(it) => json(self.attach(it, io).await),
             R::Jobs(_) => json(Ok(self.jobs.list())),
             R::SendSignal(it) => json(self.signal(&it.job, it.signal).await.map(done)),
+            R::SendInput(it) => json(self.send_input(it).await.map(done)),
             R::Acknowledge(it) => json(self.jobs.acknowledge(&it.job).map(done)),
 
             R::Undo(it) => json(self.undo(it, false, &io.events).await),

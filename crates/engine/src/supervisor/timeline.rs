@@ -239,7 +239,11 @@ impl Supervisor {
     }
 
     pub(super) async fn snapshot(&self, request: Snapshot) -> Result<marcot_api::Node> {
-        let depth = if request.machine { Depth::Machine } else { Depth::Usual };
+        let depth = match request {
+            Snapshot { machine: true, .. } => Depth::Machine,
+            Snapshot { files: true, .. } => Depth::Files,
+            _ => Depth::Usual,
+        };
         let note = Note { depth, message: request.message, ..Note::of(NodeKind::Snapshot) };
         let node = self.record_even_if_paused(&mut *self.timeline.lock().await, note).await?;
         let node = node.ok_or_else(|| Error::internal("a snapshot made no node"))?;

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use marcot_api::{LifecycleKind, OnIdle, Result, Span, State, Timestamp};
+use marcot_api::{LifecycleKind, OnExpiry, OnIdle, Result, Span, State, Timestamp};
 use marcot_backend::Machine;
 use tokio::time::{sleep, timeout};
 
@@ -103,7 +103,7 @@ impl Supervisor {
                 .any(|job| job.is_foreground() && !job.terminal && is_young(job.started))
     }
 
-    /// Ends the sandbox at its maximum duration, or when it has been idle.
+    /// Ends the sandbox at its maximum duration, when its time to live is over, or when it has been idle.
     pub(super) async fn keep_time(self: Arc<Self>) {
         let booted = Instant::now();
         let mut sample = (booted, Duration::ZERO);
@@ -116,6 +116,7 @@ impl Supervisor {
             if let Some(most) = most.filter(|most| booted.elapsed() >= most.0) {
                 return self.end_soon(Ending::stop(&format!("it reached its maximum duration of {most}")));
             }
+            let to_live = self.expire_if_due(options.on_expiry.unwrap_or_default()).await;
             if let Some(idle) = idle {
                 if self.is_busy(on_idle, &mut sample).await {
                     self.presence.touch();
@@ -129,10 +130,34 @@ impl Supervisor {
                 }
             }
             let next_look = idle.map(|idle| (idle.0 / 4).max(Duration::from_millis(250)));
-            let wait =
-                next_look.into_iter().chain(most.map(|most| most.0.saturating_sub(booted.elapsed()))).min();
+            let wait = next_look
+                .into_iter()
+                .chain(to_live)
+                .chain(most.map(|most| most.0.saturating_sub(booted.elapsed())))
+                .min();
             let _ = timeout(wait.unwrap_or(Duration::MAX), self.updated.notified()).await;
         }
+    }
+
+    /// Returns how long it has left. An ending that fails is tried again in a minute.
+    async fn expire_if_due(self: &Arc<Self>, action: OnExpiry) -> Option<Duration> {
+        let (expires, now) = (self.sandbox().record.expires?, Timestamp::now());
+        if expires > now {
+            return Some(expires.duration_since(now).unsigned_abs());
+        }
+        self.sandbox().record.expires = now.checked_add(RESTLESS * 6).ok();
+        let reason = Some("its time to live was over".into());
+        match action {
+            OnExpiry::Stop => self.end_soon(Ending::Stop { signal: None, grace: None, reason }),
+            OnExpiry::Suspend => self.end_soon(Ending::Suspend { reason }),
+            OnExpiry::Purge => self.end_soon(Ending::Remove { purge: true }),
+            OnExpiry::Pause => {
+                if let Err(error) = self.pause().await {
+                    self.log.event(LifecycleKind::Warning, error.message);
+                }
+            }
+        }
+        Some(RESTLESS * 6)
     }
 
     async fn is_busy(&self, on_idle: OnIdle, sample: &mut (Instant, Duration)) -> bool {
