@@ -32,6 +32,25 @@ impl Environment {
 }
 
 #[derive(Args)]
+pub struct Given {
+    /// Hand over your variable NAME as the value of the secret NAME, whose source is `given`
+    #[arg(long, value_name = "NAME")]
+    give: Vec<String>,
+}
+
+impl Given {
+    pub fn values(&self) -> Result<marcot::api::SecretValues> {
+        let value = |name: &String| match std::env::var(name) {
+            Ok(value) => Ok((name.clone(), value.into())),
+            // By mistake, the argument may be the value.
+            Err(_) => Err(Error::invalid("--give names a variable that is not set, or is not text")
+                .hint("export the variable, and give only its name")),
+        };
+        self.give.iter().map(value).collect()
+    }
+}
+
+#[derive(Args)]
 #[command(next_help_heading = "Sandbox options")]
 pub struct Settings {
     /// What isolates the guest [default: the parent's, or for an image $MARCOT_BACKEND, or vm]
@@ -66,6 +85,15 @@ pub struct Settings {
     /// Set a label
     #[arg(short, long, value_name = "KEY[=VALUE]")]
     label: Vec<String>,
+    /// Give the guest a placeholder, which becomes the value in HTTPS requests to these hosts. SOURCE is
+    /// env:NAME, file:PATH, dotenv:PATH#KEY, vault:PATH#KEY, helper:PROGRAM or given
+    #[arg(long, value_name = "VAR=SOURCE@HOST[,HOST]")]
+    secret: Vec<String>,
+    /// Put the value itself in /run/secrets/NAME; history then keeps files only
+    #[arg(long, value_name = "NAME=SOURCE")]
+    secret_file: Vec<String>,
+    #[command(flatten)]
+    given: Given,
     /// Stop or suspend after this long with nothing to do; 0 is never
     #[arg(long, value_name = "DURATION")]
     idle_timeout: Option<Span>,
@@ -150,6 +178,9 @@ impl Settings {
             tmpfs: self.tmpfs,
             rlimits: self.environment.ulimit,
             labels: self.label.iter().map(label).collect(),
+            secrets: self.secret,
+            secret_files: self.secret_file,
+            secret_values: self.given.values()?,
             idle_timeout: self.idle_timeout,
             on_idle: self.on_idle,
             max_duration: self.max_duration,

@@ -6,7 +6,7 @@ use marcot::api::{
     self, Event, LogEntry, LogSource, Result, SandboxInfo, Signal, Size, Span, State, Usage, untwin,
 };
 
-use super::options::{NewSandbox, Settings};
+use super::options::{Given, NewSandbox, Settings};
 use super::{name_only, nothing};
 use crate::args::one_of;
 use crate::session::Session;
@@ -80,7 +80,12 @@ pub enum Verb {
     /// Describe sandboxes
     Inspect(Names),
     /// Start sandboxes that are stopped, suspended or crashed
-    Start(Names),
+    Start {
+        #[command(flatten)]
+        sandboxes: Names,
+        #[command(flatten)]
+        given: Given,
+    },
     /// Stop sandboxes; their files stay
     Stop {
         #[command(flatten)]
@@ -117,6 +122,9 @@ pub enum Verb {
         /// Remove a label
         #[arg(long, value_name = "KEY")]
         remove_label: Vec<String>,
+        /// Take away a secret or a secret file
+        #[arg(long, value_name = "NAME")]
+        remove_secret: Vec<String>,
         /// Remove a rule of --allow or --deny
         #[arg(long, value_name = "RULE")]
         remove_rule: Vec<String>,
@@ -220,7 +228,11 @@ impl Verb {
                     |_: &str, info: &_| format!("{}{}", std::mem::replace(&mut gap, "\n"), describe(info));
                 session.each(it.names, |sandbox| api::Inspect { sandbox }, text).await
             }
-            Verb::Start(it) => session.each(it.names, |sandbox| api::Start { sandbox }, name_only).await,
+            Verb::Start { sandboxes, given } => {
+                let values = given.values()?;
+                let request = |sandbox| api::Start { sandbox, secret_values: values.clone() };
+                session.each(sandboxes.names, request, name_only).await
+            }
             Verb::Stop { sandboxes, time, signal } => {
                 session
                     .each(sandboxes.names, |sandbox| api::Stop { sandbox, grace: time, signal }, name_only)
@@ -235,12 +247,13 @@ impl Verb {
             Verb::Pause(it) => session.each(it.names, |sandbox| api::Pause { sandbox }, name_only).await,
             Verb::Resume(it) => session.each(it.names, |sandbox| api::Resume { sandbox }, name_only).await,
             Verb::Suspend(it) => session.each(it.names, |sandbox| api::Suspend { sandbox }, name_only).await,
-            Verb::Update { sandboxes, remove_label, remove_rule, unpublish, settings } => {
+            Verb::Update { sandboxes, remove_label, remove_secret, remove_rule, unpublish, settings } => {
                 let options = settings.options()?;
                 let request = |sandbox| api::Update {
                     sandbox,
                     options: options.clone(),
                     remove_labels: remove_label.clone(),
+                    remove_secrets: remove_secret.clone(),
                     remove_rules: remove_rule.clone(),
                     remove_ports: unpublish.clone(),
                 };

@@ -108,6 +108,15 @@ pub struct Options {
     pub tmpfs: Vec<String>,
     pub rlimits: Vec<Rlimit>,
     pub labels: BTreeMap<String, String>,
+    /// Each is `VAR=SOURCE@HOST[,HOST]`. The guest's `VAR` holds a placeholder, which becomes the value in the
+    /// headers of HTTPS requests to those hosts. SOURCE is `env:NAME`, `file:PATH`, `dotenv:PATH#KEY`,
+    /// `vault:PATH#KEY`, `helper:PROGRAM`, or `given`.
+    pub secrets: Vec<String>,
+    /// Each is `NAME=SOURCE`. The value itself is in the guest's `/run/secrets/NAME`, so its memory is never saved.
+    pub secret_files: Vec<String>,
+    /// The values of the secrets whose source is `given`, by name. They are neither stored nor shown.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub secret_values: crate::SecretValues,
     /// How long it may go with no command, no client and no work. Zero is no limit.
     pub idle_timeout: Option<Span>,
     pub on_idle: Option<OnIdle>,
@@ -222,8 +231,6 @@ macro_rules! by_name {
 by_name! {
     /// Describes a sandbox.
     Inspect,
-    /// Starts a sandbox that is stopped, suspended or crashed.
-    Start,
     /// Freezes every process.
     Pause,
     /// Lets a paused or suspended sandbox go on.
@@ -234,6 +241,16 @@ by_name! {
     Stats,
     /// Lists the commands that are running, and those whose results are kept.
     Jobs,
+}
+
+/// Starts a sandbox that is stopped, suspended or crashed.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Start {
+    pub sandbox: String,
+    /// The values of the secrets whose source is `given`, which a sandbox at rest does not keep.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub secret_values: crate::SecretValues,
 }
 
 /// Sends every process the stop signal, kills what is left after the grace time, and keeps all files.
@@ -300,6 +317,9 @@ pub struct Update {
     pub options: Options,
     #[serde(default)]
     pub remove_labels: Vec<String>,
+    /// The names of secrets and secret files to take away.
+    #[serde(default)]
+    pub remove_secrets: Vec<String>,
     /// Rules to take out of `allow` and `deny`, before the new ones go in.
     #[serde(default)]
     pub remove_rules: Vec<String>,

@@ -25,6 +25,11 @@ pub(crate) fn overlay(mut base: Options, over: Options) -> Options {
         base.extend(more);
         base
     }
+    fn by_name(mut base: Vec<String>, more: Vec<String>) -> Vec<String> {
+        base.retain(|old| more.iter().all(|new| new.split('=').next() != old.split('=').next()));
+        base.extend(more);
+        base
+    }
     base.env.extend(over.env);
     base.labels.extend(over.labels);
     Options {
@@ -41,6 +46,10 @@ pub(crate) fn overlay(mut base: Options, over: Options) -> Options {
         tmpfs: joined(base.tmpfs, over.tmpfs),
         rlimits: joined(base.rlimits, over.rlimits),
         labels: base.labels,
+        secrets: by_name(base.secrets, over.secrets),
+        secret_files: by_name(base.secret_files, over.secret_files),
+        // What is overlaid may be stored.
+        secret_values: BTreeMap::new(),
         idle_timeout: over.idle_timeout.or(base.idle_timeout),
         on_idle: over.on_idle.or(base.on_idle),
         max_duration: over.max_duration.or(base.max_duration),

@@ -92,7 +92,9 @@ impl Engine {
         while self.sandbox(name)?.record.state == State::Stopping {
             patience.wait().await?;
         }
-        if let Asked::AtRest(sandbox, lock) = self.ask(name, Start { sandbox: name.into() }, events).await? {
+        if let Asked::AtRest(sandbox, lock) =
+            self.ask(name, Start { sandbox: name.into(), ..Start::default() }, events).await?
+        {
             self.wake(*sandbox, lock, events).await?;
         }
         Ok(self.sandbox(name)?.info())

@@ -364,7 +364,11 @@ impl Engine {
                         config: plan.config.clone(),
                         backend,
                         history,
-                        options: Options { backend: Some(backend), ..plan.options.clone() },
+                        options: Options {
+                            backend: Some(backend),
+                            secret_values: Default::default(),
+                            ..plan.options.clone()
+                        },
                         machine_id: random_hex::<16>(),
                         created: Timestamp::now(),
                         state: State::Starting,
