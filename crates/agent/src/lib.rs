@@ -13,6 +13,7 @@ mod job;
 mod paths;
 mod server;
 mod setup;
+mod sockets;
 mod tasks;
 mod users;
 mod vm;

@@ -12,7 +12,7 @@ use crate::setup::{self, Identity};
 use crate::tasks::blocking;
 use crate::vm::Machine;
 use crate::workloads::Workloads;
-use crate::{calls, file};
+use crate::{calls, file, sockets};
 
 struct Server {
     machine: Option<&'static Machine>,
@@ -62,6 +62,10 @@ impl Server {
             (Request::Attach(job), _) => return self.jobs.attach(&job, stream).await,
             (Request::File(request), _) => return file::answer(request, stream).await,
             (Request::GuestCalls, _) => return calls::relay(stream).await,
+            (Request::Connect { address, port }, _) => return sockets::connect(address, port, stream).await,
+            (Request::Connections, _) => {
+                return drop(stream.tx.send(&Outcome::Ok(sockets::connections())).await);
+            }
             (Request::Jobs, _) => return drop(stream.tx.send(&Outcome::Ok(self.jobs.list())).await),
             (Request::Usage, _) => return drop(stream.tx.send(&self.workloads.usage()).await),
             (Request::Setup(setup), _) => self.setup(&setup).await,

@@ -22,7 +22,6 @@ const HOOKS: &str = "/etc/marcot/after-restore.d";
 const HOOK_PATIENCE: Duration = Duration::from_secs(10);
 const HOSTS: &str = "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n";
 const HOSTS_LIMIT: u64 = 16 << 20;
-const RESOLVER: &str = "# This sandbox has no network.\n";
 
 /// What earlier calls have put in place. An undo keeps the identity, and so has next to nothing to do.
 #[derive(Default)]
@@ -79,7 +78,7 @@ impl Identity {
             ("machine-id", format!("{machine_id}\n")),
         ];
         if old.is_none() {
-            files.push(("resolv.conf", RESOLVER.to_owned()));
+            files.push(("resolv.conf", format!("nameserver {}\n", marcot_protocol::net::GATEWAY.v4)));
         }
         let mut replaced = false;
         for (name, content) in files {

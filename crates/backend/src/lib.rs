@@ -88,11 +88,23 @@ pub enum Remains {
     Nothing,
 }
 
+/// The host's end of the guest's network device.
+pub enum Link {
+    /// Each read or write is one frame, behind a virtio-net header.
+    Frames(std::os::fd::OwnedFd),
+    /// Each frame has its length before it, in four bytes.
+    Stream(std::os::unix::net::UnixStream),
+}
+
 /// A running guest. Dropping it kills the guest, and so does the death of this process.
 #[async_trait]
 pub trait Machine: Send + Sync {
     /// The channel to the agent.
     fn agent(&self) -> &Mux;
+
+    /// Waits for the next link to the guest's network: one at its start, and another whenever it has moved to
+    /// a new QEMU.
+    async fn link(&self) -> Result<Link>;
 
     /// Puts the guest's files into the store.
     async fn capture(&self, batch: &Batch, how: Capture) -> Result<TreeId>;

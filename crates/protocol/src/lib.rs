@@ -13,6 +13,7 @@ mod frame;
 pub mod job;
 pub mod mux;
 pub mod net;
+pub mod netlink;
 mod request;
 
 pub use request::*;

@@ -78,6 +78,14 @@ pub enum Request {
     /// Lets programs in the guest ask for their own history, for as long as the stream lives. After
     /// `Outcome<()>`, the agent sends a [`GuestCall`] at a time, and the host answers each with a [`GuestReply`].
     GuestCalls,
+    /// Opens a TCP connection, by default to the guest itself. After `Outcome<()>`, data goes both ways. The
+    /// host ends its data with `()`, and the agent with `Outcome<()>`.
+    Connect {
+        address: Option<std::net::IpAddr>,
+        port: u16,
+    },
+    /// Answers `Outcome<Vec<(u16, SocketAddr)>>`: the port and the peer of each TCP connection that leads out.
+    Connections,
 }
 
 /// The VM's disks. Each has its name as its serial number.

@@ -5,15 +5,14 @@ mod root;
 
 use std::cell::OnceCell;
 use std::fs::{self, File};
-use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use marcot_protocol::edit::Time;
+use marcot_protocol::netlink::Netlink;
 use marcot_protocol::{Cause, Failure, MODULES_DIR, Mount, Outcome};
 use rustix::mount::MountFlags;
-use rustix::net::{AddressFamily, SocketType};
 use rustix::process::{Resource, Rlimit};
 use rustix::time::{ClockId, Timespec};
 
@@ -25,6 +24,7 @@ use crate::workloads::Cgroups;
 const PORT_NAME: &str = "marcot";
 /// The port gets its name from the host some time after its driver has started.
 const PORT_PATIENCE: Duration = Duration::from_secs(30);
+const MTU: u32 = 1500;
 const OPEN_FILES: u64 = 1 << 20;
 const SYSCTLS: [(&str, &str); 5] = [
     // As in a Docker container, any user may ping, and listen on any port.
@@ -67,7 +67,9 @@ pub fn boot() -> Outcome<(OwnedFd, Machine)> {
 
     let files = Rlimit { current: Some(OPEN_FILES), maximum: Some(OPEN_FILES) };
     rustix::process::setrlimit(Resource::Nofile, files).context("raising the limit on open files")?;
-    raise_loopback().context("bringing up the loopback interface")?;
+    let network = Netlink::open().context("netlink")?;
+    network.raise_loopback().context("bringing up the loopback interface")?;
+    network.configure_guest(MTU).context("bringing up the network")?;
     for (name, value) in SYSCTLS {
         tolerate(fs::write(format!("/proc/sys/{name}"), value).context(name));
     }
@@ -137,18 +139,6 @@ fn open_port() -> Outcome<OwnedFd> {
         "no virtio-serial port is named {PORT_NAME}; the kernel needs virtio_mmio and virtio_console"
     );
     Err(Failure::new(Cause::System, message))
-}
-
-fn raise_loopback() -> io::Result<()> {
-    let socket = rustix::net::socket(AddressFamily::INET, SocketType::DGRAM, None)?;
-    // SAFETY: zeros are a valid `ifreq`, which is what this request reads.
-    unsafe {
-        let mut request: libc::ifreq = std::mem::zeroed();
-        request.ifr_name[..2].copy_from_slice(&[b'l' as _, b'o' as _]);
-        request.ifr_ifru.ifru_flags = 1; // IFF_UP
-        checked(libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &request))?;
-    }
-    Ok(())
 }
 
 impl Machine {

@@ -21,7 +21,7 @@ use super::ids::Ids;
 use super::keeper::{self, Parts};
 use super::process::Init;
 use super::{files_only, layer};
-use crate::{Capture, Host, Launch, Machine, agent};
+use crate::{Capture, Host, Launch, Link, Machine, agent};
 
 /// For the agent's first answer, and for killed processes to go.
 const DEADLINE: Duration = Duration::from_secs(30);
@@ -89,6 +89,7 @@ impl Drop for Life {
 pub struct Guest {
     life: Life,
     agent: Mux,
+    link: Mutex<Option<oneshot::Receiver<Result<OwnedFd>>>>,
     shared: Arc<Shared>,
     host: Host,
     dir: PathBuf,
@@ -102,9 +103,9 @@ impl Guest {
         (setup.pids, setup.restored) = (launch.limits.pids.or(setup.pids), false);
         let (dir, owner, bounded) = (launch.dir.clone(), launch.owner.clone(), launch.limits.disk.is_some());
         let ((started, parts), (end, ended)) = (oneshot::channel(), watch::channel(None));
-        let their_host = host.clone();
+        let (their_host, (plugged, link)) = (host.clone(), oneshot::channel());
         (std::thread::Builder::new().name("guest".into()))
-            .spawn(move || keeper::keep(&their_host, ids, &launch, started, &end))?;
+            .spawn(move || keeper::keep(&their_host, ids, &launch, started, plugged, &end))?;
         let Parts { init, channel, files, cgroups } = parts.await.map_err(Error::internal)??;
 
         let alarm = files.alarm();
@@ -131,7 +132,7 @@ impl Guest {
         if let Some(alarm) = alarm? {
             tokio::spawn(drain(shared.clone(), alarm, agent.clone()));
         }
-        Ok(Guest { life, agent, shared, host: host.clone(), dir, owner, bounded })
+        Ok(Guest { life, agent, link: Some(link).into(), shared, host: host.clone(), dir, owner, bounded })
     }
 
     async fn ask(&self, request: Request) -> Result<()> {
@@ -168,6 +169,11 @@ async fn drain(shared: Arc<Shared>, alarm: OwnedFd, agent: Mux) {
 impl Machine for Guest {
     fn agent(&self) -> &Mux {
         &self.agent
+    }
+
+    async fn link(&self) -> Result<Link> {
+        let Some(link) = lock(&self.link).take() else { return std::future::pending().await };
+        link.await.map_err(Error::internal)?.map(Link::Frames)
     }
 
     async fn capture(&self, batch: &Batch, how: Capture) -> Result<TreeId> {

@@ -3,7 +3,7 @@
 //! It has a mount namespace of its own, so the overlay is in nobody else's way and is unmounted on nobody
 //! else's time. And the guest's death signal follows the thread that spawned it, not the process.
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
 use marcot_api::Result;
@@ -32,12 +32,13 @@ pub struct Parts {
     pub cgroups: Cgroups,
 }
 
-/// Sends the guest to `started`, and in the end how it died to `ended`.
+/// Sends the guest to `started`, its network to `plugged`, and in the end how it died to `ended`.
 pub fn keep(
     host: &Host,
     ids: &'static Ids,
     launch: &Launch,
     started: oneshot::Sender<Result<Parts>>,
+    plugged: oneshot::Sender<Result<OwnedFd>>,
     ended: &watch::Sender<Option<String>>,
 ) {
     match start(host, ids, launch) {
@@ -48,6 +49,8 @@ pub fn keep(
                 init.kill();
             } else {
                 super::empty_trash_later(&launch.dir);
+                // The agent is being greeted meanwhile.
+                let _ = plugged.send(super::link::plug(&init));
             }
             let words = child.follow(&*launch.console);
             drop(layer);

@@ -11,6 +11,7 @@ mod index;
 mod init;
 mod keeper;
 mod layer;
+mod link;
 mod lower;
 mod process;
 mod seccomp;

@@ -28,6 +28,12 @@ pub struct Init {
     pidfd: Arc<OwnedFd>,
 }
 
+impl AsFd for Init {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.pidfd.as_fd()
+    }
+}
+
 impl Init {
     pub fn kill(&self) {
         let _ = pidfd_send_signal(&self.pidfd, Signal::KILL);

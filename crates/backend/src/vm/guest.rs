@@ -52,6 +52,17 @@ impl Life {
         self.qemu.borrow().clone()
     }
 
+    /// Waits for a QEMU whose network nobody has taken, and takes it.
+    pub async fn network(&self) -> UnixStream {
+        let mut qemu = self.qemu.subscribe();
+        loop {
+            if let Some(network) = super::lock(&qemu.borrow_and_update().network).take() {
+                return network;
+            }
+            let _ = qemu.changed().await;
+        }
+    }
+
     /// Waits for the end of a QEMU that has no successor.
     pub async fn died(&self) -> String {
         loop {

@@ -12,7 +12,7 @@ use marcot_store::{Batch, Editor, Hash, Store, TreeId};
 use super::guest::{Guest, Life};
 use super::layer::Layer;
 use super::{blocking, lock};
-use crate::{Capture, Machine, agent};
+use crate::{Capture, Link, Machine, agent};
 
 pub struct Vm {
     store: Store,
@@ -57,6 +57,10 @@ impl Drop for Vm {
 impl Machine for Vm {
     fn agent(&self) -> &Mux {
         &self.life.agent
+    }
+
+    async fn link(&self) -> Result<Link> {
+        Ok(Link::Stream(self.life.network().await))
     }
 
     async fn capture(

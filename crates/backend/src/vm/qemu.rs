@@ -56,6 +56,8 @@ pub struct Qemu {
     /// The file that QEMU saves device state to: our description of it, and QEMU's.
     devices: (File, File),
     incoming: Option<UnixStream>,
+    /// Until the gateway takes it. Each QEMU has its own, since one that is killed may have read half a frame.
+    pub network: Mutex<Option<UnixStream>>,
 }
 
 struct Shared {
@@ -124,7 +126,7 @@ impl Qemu {
         monitor.set_write_timeout(Some(PATIENCE))?;
         let (answer, answers) = mpsc::sync_channel(MAX_ANSWERS);
         let (tell, told) = mpsc::channel();
-        let (sockets, console) = ([serial.0, said, monitor.try_clone()?, network.0], wiring.console.clone());
+        let (sockets, console) = ([serial.0, said, monitor.try_clone()?], wiring.console.clone());
         thread::Builder::new().name("qemu".into()).spawn(move || {
             let shared = jail.spawn().map(|child| {
                 let (stopped, words, killed_for, ended) = Default::default();
@@ -137,7 +139,8 @@ impl Qemu {
             }
         })?;
         let shared = told.recv().map_err(Error::internal)??;
-        Ok(Qemu { shared, monitor, answers: Mutex::new(answers), devices: (ours, theirs), incoming })
+        let (answers, network) = (Mutex::new(answers), Mutex::new(Some(network.0)));
+        Ok(Qemu { shared, monitor, answers, devices: (ours, theirs), incoming, network })
     }
 
     pub fn pid(&self) -> Pid {
@@ -272,8 +275,8 @@ impl Shared {
         text
     }
 
-    /// Reads the serial console, QEMU's own output, the monitor and the network until the process has ended.
-    fn listen(&self, sockets: &[UnixStream; 4], console: &Console, answer: &mpsc::SyncSender<Value>) {
+    /// Reads the serial console, QEMU's own output and the monitor until the process has ended.
+    fn listen(&self, sockets: &[UnixStream; 3], console: &Console, answer: &mpsc::SyncSender<Value>) {
         let (mut open, mut buffer, mut line) = (Vec::from_iter(0..sockets.len()), [0; 8192], Vec::new());
         while !open.is_empty() {
             let mut polled: Vec<_> =
@@ -294,8 +297,7 @@ impl Shared {
                         words.drain(..words.len().saturating_sub(LAST_WORDS));
                         console(&buffer[..count]);
                     }
-                    2 => self.monitor_said(&mut line, &buffer[..count], answer),
-                    _ => {}
+                    _ => self.monitor_said(&mut line, &buffer[..count], answer),
                 }
                 true
             });

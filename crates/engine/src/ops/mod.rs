@@ -48,6 +48,7 @@ impl Engine {
             R::Pause(ref it) => self.ask_live(&it.sandbox.clone(), request, events).await,
             R::Stats(ref it) => self.ask_live(&it.sandbox.clone(), request, events).await,
             R::Resume(marcot_api::Resume { ref sandbox })
+            | R::Connect(marcot_api::Connect { ref sandbox, .. })
             | R::Jobs(marcot_api::Jobs { ref sandbox })
             | R::SendSignal(marcot_api::SendSignal { ref sandbox, .. })
             | R::SendInput(marcot_api::SendInput { ref sandbox, .. })

@@ -1,5 +1,6 @@
 //! The process that owns one live sandbox: its guest, its jobs and its head.
 
+mod connect;
 mod ending;
 mod exec;
 mod files;

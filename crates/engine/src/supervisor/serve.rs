@@ -101,6 +101,7 @@ impl Supervisor {
 
             R::Exec(it) => json(self.exec(it, Role::Plain, io).await),
             R::Attach(it) => json(self.attach(it, io).await),
+            R::Connect(it) => json(self.connect(it, io).await.map(done)),
             R::Jobs(_) => json(Ok(self.jobs.list())),
             R::SendSignal(it) => json(self.signal(&it.job, it.signal).await.map(done)),
             R::SendInput(it) => json(self.send_input(it).await.map(done)),
