@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use clap::Args;
-use marcot::api::{Backend, Create, Error, History, OnIdle, Options, Pull, Result, Rlimit, Size, Span};
+use marcot::api::{Backend, Create, Error, History, Net, OnIdle, Options, Pull, Result, Rlimit, Size, Span};
 
 use crate::args::one_of;
 use crate::env_file;
@@ -28,6 +28,25 @@ pub struct Environment {
 impl Environment {
     pub fn variables(&self) -> Result<BTreeMap<String, String>> {
         env_file::environment(&self.env_file, &self.env)
+    }
+}
+
+#[derive(Args)]
+pub struct Given {
+    /// Hand over your variable NAME as the value of the secret NAME, whose source is `given`
+    #[arg(long, value_name = "NAME")]
+    give: Vec<String>,
+}
+
+impl Given {
+    pub fn values(&self) -> Result<marcot::api::SecretValues> {
+        let value = |name: &String| match std::env::var(name) {
+            Ok(value) => Ok((name.clone(), value.into())),
+            // By mistake, the argument may be the value.
+            Err(_) => Err(Error::invalid("--give names a variable that is not set, or is not text")
+                .hint("export the variable, and give only its name")),
+        };
+        self.give.iter().map(value).collect()
     }
 }
 
@@ -63,9 +82,27 @@ pub struct Settings {
     /// Mount a tmpfs, which file history leaves out
     #[arg(long, value_name = "PATH[:size=SIZE]")]
     tmpfs: Vec<String>,
+    /// Mount a directory of the host or a volume, which undo leaves alone
+    #[arg(short, long, value_name = "SOURCE:DIR[:ro]")]
+    volume: Vec<String>,
+    /// Show a read-only copy of a file at /run/marcot/assets/NAME
+    #[arg(long, value_name = "NAME=FILE")]
+    asset: Vec<String>,
+    /// Serve a GGUF model on the host, at the guest's OPENAI_BASE_URL
+    #[arg(long)]
+    model: Option<String>,
     /// Set a label
     #[arg(short, long, value_name = "KEY[=VALUE]")]
     label: Vec<String>,
+    /// Give the guest a placeholder, which becomes the value in HTTPS requests to these hosts. SOURCE is
+    /// env:NAME, file:PATH, dotenv:PATH#KEY, vault:PATH#KEY, helper:PROGRAM or given
+    #[arg(long, value_name = "VAR=SOURCE@HOST[,HOST]")]
+    secret: Vec<String>,
+    /// Put the value itself in /run/secrets/NAME; history then keeps files only
+    #[arg(long, value_name = "NAME=SOURCE")]
+    secret_file: Vec<String>,
+    #[command(flatten)]
+    given: Given,
     /// Stop or suspend after this long with nothing to do; 0 is never
     #[arg(long, value_name = "DURATION")]
     idle_timeout: Option<Span>,
@@ -75,6 +112,13 @@ pub struct Settings {
     /// Stop this long after a start; 0 is never
     #[arg(long, value_name = "DURATION")]
     max_duration: Option<Span>,
+    /// Expire this long after a start, a resume, or an update that gives it; 0 is never
+    #[arg(long, value_name = "DURATION")]
+    ttl: Option<Span>,
+    /// What expiry does
+    #[arg(long, value_name = "ACTION")]
+    #[arg(value_parser = one_of::<marcot::api::OnExpiry>(&["stop", "pause", "suspend", "purge"]))]
+    on_expiry: Option<marcot::api::OnExpiry>,
     /// What is recorded after each command [default: machine on vm, files on namespace]
     #[arg(long, value_name = "MODE", value_parser = one_of::<History>(&["machine", "files", "manual", "off"]))]
     history: Option<History>,
@@ -87,6 +131,43 @@ pub struct Settings {
     /// Let programs in the guest list, diff and roll back this sandbox's files
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     guest_history: Option<bool>,
+    #[command(flatten)]
+    network: Network,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Network options")]
+struct Network {
+    /// What the guest may reach [default: public, or allowlist if there is an --allow]
+    #[arg(long, value_name = "MODE", value_parser = one_of::<Net>(&["public", "none", "allowlist"]))]
+    net: Option<Net>,
+    /// Allow (DOMAIN | *.DOMAIN | IP | CIDR | host)[:PORTS][/tcp|/udp], or a preset such as @pypi
+    #[arg(long, value_name = "RULE")]
+    allow: Vec<String>,
+    /// Deny this, whatever is allowed
+    #[arg(long, value_name = "RULE")]
+    deny: Vec<String>,
+    /// Lead a port of the host, on loopback unless told, to the guest; port 0 picks a free one
+    #[arg(short, long, value_name = "[ADDR:]HOST_PORT:GUEST_PORT[/udp]")]
+    publish: Vec<String>,
+    /// Join a named network; `none` is no network at all
+    #[arg(long, value_name = "NAME")]
+    network: Option<String>,
+    /// Ask this resolver in place of the host's
+    #[arg(long, value_name = "ADDR[:PORT]")]
+    dns: Vec<String>,
+    /// Go through this HTTP proxy, or `none` [default: $HTTPS_PROXY]
+    #[arg(long, value_name = "URL")]
+    proxy: Option<String>,
+    /// Also trust this authority for a secret's hosts
+    #[arg(long, value_name = "FILE")]
+    upstream_ca: Vec<PathBuf>,
+    /// Limit the connections that are open at once
+    #[arg(long, value_name = "N")]
+    max_connections: Option<u32>,
+    /// Limit the bytes a second, each way, such as 10M; 0 is no limit
+    #[arg(long, value_name = "SIZE")]
+    bandwidth: Option<Size>,
 }
 
 impl Settings {
@@ -111,17 +192,48 @@ impl Settings {
             entrypoint: self.entrypoint.map(entrypoint),
             hostname: self.hostname,
             tmpfs: self.tmpfs,
+            mounts: self.volume,
+            assets: assets(&self.asset)?,
+            model: self.model,
             rlimits: self.environment.ulimit,
             labels: self.label.iter().map(label).collect(),
+            secrets: self.secret,
+            secret_files: self.secret_file,
+            secret_values: self.given.values()?,
             idle_timeout: self.idle_timeout,
             on_idle: self.on_idle,
             max_duration: self.max_duration,
+            ttl: self.ttl,
+            on_expiry: self.on_expiry,
             history: self.history,
             history_limit: self.history_limit,
             ignore: self.ignore,
             guest_history: self.guest_history,
+
+            net: self.network.net,
+            allow: self.network.allow,
+            deny: self.network.deny,
+            ports: self.network.publish,
+            network: self.network.network,
+            dns: self.network.dns,
+            proxy: self.network.proxy,
+            upstream_ca: self.network.upstream_ca,
+            max_connections: self.network.max_connections,
+            bandwidth: self.network.bandwidth,
         })
     }
+}
+
+fn assets(pairs: &[String]) -> Result<BTreeMap<String, String>> {
+    let mut assets = BTreeMap::new();
+    for pair in pairs {
+        let wrong = |problem| Error::invalid(format!("--asset {pair}: {problem}"));
+        let (name, file) = pair.split_once('=').ok_or_else(|| wrong("expected NAME=FILE"))?;
+        if assets.insert(name.into(), file.into()).is_some() {
+            return Err(wrong("another asset has this name"));
+        }
+    }
+    Ok(assets)
 }
 
 #[derive(Args)]

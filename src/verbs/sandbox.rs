@@ -6,7 +6,7 @@ use marcot::api::{
     self, Event, LogEntry, LogSource, Result, SandboxInfo, Signal, Size, Span, State, Usage, untwin,
 };
 
-use super::options::{NewSandbox, Settings};
+use super::options::{Given, NewSandbox, Settings};
 use super::{name_only, nothing};
 use crate::args::one_of;
 use crate::session::Session;
@@ -23,10 +23,11 @@ Examples:
   marcot create --from box~2";
 
 const UPDATE: &str = "\
-Labels, timeouts and the defaults of commands change at once. The rest needs a stopped sandbox.
+Labels, timeouts, the network and the defaults of commands change at once. The rest needs a stopped sandbox.
 
 Examples:
   marcot update box --label owner=ci --idle-timeout 1h
+  marcot update box --allow @pypi --remove-rule example.com -p 8080:80
   marcot stop box && marcot update box --memory 4g && marcot start box";
 
 const STATES: &[&str] = &["starting", "running", "paused", "stopping", "stopped", "suspended", "crashed"];
@@ -79,7 +80,12 @@ pub enum Verb {
     /// Describe sandboxes
     Inspect(Names),
     /// Start sandboxes that are stopped, suspended or crashed
-    Start(Names),
+    Start {
+        #[command(flatten)]
+        sandboxes: Names,
+        #[command(flatten)]
+        given: Given,
+    },
     /// Stop sandboxes; their files stay
     Stop {
         #[command(flatten)]
@@ -116,6 +122,15 @@ pub enum Verb {
         /// Remove a label
         #[arg(long, value_name = "KEY")]
         remove_label: Vec<String>,
+        /// Take away a secret or a secret file
+        #[arg(long, value_name = "NAME")]
+        remove_secret: Vec<String>,
+        /// Remove a rule of --allow or --deny
+        #[arg(long, value_name = "RULE")]
+        remove_rule: Vec<String>,
+        /// Stop publishing a port
+        #[arg(long, value_name = "GUEST_PORT[/udp]")]
+        unpublish: Vec<String>,
         #[command(flatten)]
         settings: Settings,
     },
@@ -213,7 +228,11 @@ impl Verb {
                     |_: &str, info: &_| format!("{}{}", std::mem::replace(&mut gap, "\n"), describe(info));
                 session.each(it.names, |sandbox| api::Inspect { sandbox }, text).await
             }
-            Verb::Start(it) => session.each(it.names, |sandbox| api::Start { sandbox }, name_only).await,
+            Verb::Start { sandboxes, given } => {
+                let values = given.values()?;
+                let request = |sandbox| api::Start { sandbox, secret_values: values.clone() };
+                session.each(sandboxes.names, request, name_only).await
+            }
             Verb::Stop { sandboxes, time, signal } => {
                 session
                     .each(sandboxes.names, |sandbox| api::Stop { sandbox, grace: time, signal }, name_only)
@@ -228,12 +247,15 @@ impl Verb {
             Verb::Pause(it) => session.each(it.names, |sandbox| api::Pause { sandbox }, name_only).await,
             Verb::Resume(it) => session.each(it.names, |sandbox| api::Resume { sandbox }, name_only).await,
             Verb::Suspend(it) => session.each(it.names, |sandbox| api::Suspend { sandbox }, name_only).await,
-            Verb::Update { sandboxes, remove_label, settings } => {
+            Verb::Update { sandboxes, remove_label, remove_secret, remove_rule, unpublish, settings } => {
                 let options = settings.options()?;
                 let request = |sandbox| api::Update {
                     sandbox,
                     options: options.clone(),
                     remove_labels: remove_label.clone(),
+                    remove_secrets: remove_secret.clone(),
+                    remove_rules: remove_rule.clone(),
+                    remove_ports: unpublish.clone(),
                 };
                 session.each(sandboxes.names, request, name_only).await
             }
@@ -351,6 +373,9 @@ fn describe(info: &SandboxInfo) -> String {
         ("Idle timeout", given(&options.idle_timeout)),
         ("On idle", given(&options.on_idle)),
         ("Max duration", given(&options.max_duration)),
+        ("Time to live", given(&options.ttl)),
+        ("On expiry", given(&options.on_expiry)),
+        ("Expires", info.expires.map(show::time).unwrap_or_default()),
         ("History limit", given(&options.history_limit)),
         ("Ignored", show::command(&options.ignore)),
         ("Guest history", given(&options.guest_history)),

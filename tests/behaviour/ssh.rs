@@ -151,7 +151,7 @@ fn rsync_sends_a_tree_and_then_its_changes(t: &World) {
     // rsync runs itself at the other end, so the guest gets the host's, with its libraries.
     let libraries = "$(ldd $(command -v rsync) | grep -o '/[^ ]*')";
     t.host_sh(&format!("mkdir own; cp $(command -v rsync) {libraries} own"));
-    sb.cp("own", ":/own").ok();
+    sb.cp("own", &format!("{sb}:/own")).ok();
     make_tree(t);
     t.host_sh("ln -s big tree/link");
     t.write("config", t.marcot(["ssh", "--config", &sb.name]).ok());

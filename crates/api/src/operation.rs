@@ -77,6 +77,7 @@ operations! {
     "jobs": Jobs -> JobList,
     "attach": Attach -> ExecResult,
     "signal": SendSignal -> Done,
+    "input": SendInput -> Done,
     "ack": Acknowledge -> Done,
 
     "fs.read": ReadFile -> Done,
@@ -121,6 +122,16 @@ operations! {
     "bundle.create": BundleCreate -> BundleInfo,
     "bundle.load": BundleLoad -> BundleInfo,
 
+    "connect": Connect -> Done,
+    "port": ListPorts -> Ports,
+    "egress": Egress -> Done,
+    "egress.allowlist": EgressAllowlist -> Rules,
+    "network.create": NetworkCreate -> NetworkInfo,
+    "network.ls": NetworkList -> Networks,
+    "network.rm": NetworkRemove -> Done,
+    "quarantine": Quarantine -> SandboxInfo,
+    "quarantine.release": QuarantineRelease -> SandboxInfo,
+
     "image.pull": ImagePull -> ImageInfo,
     "image.load": ImageLoad -> Images,
     "image.ls": ImageList -> Images,
@@ -135,6 +146,15 @@ operations! {
     "kernel.install": KernelInstall -> KernelInfo,
     "kernel.ls": KernelList -> Kernels,
     "kernel.verify": KernelVerify -> Kernels,
+
+    "volume.create": VolumeCreate -> VolumeInfo,
+    "volume.ls": VolumeList -> Volumes,
+    "volume.inspect": VolumeInspect -> VolumeInfo,
+    "volume.rm": VolumeRemove -> Done,
+    "model.pull": ModelPull -> ModelInfo,
+    "model.ls": ModelList -> Models,
+    "model.rm": ModelRemove -> Done,
+    "model.prune": ModelPrune -> Pruned,
 
     "doctor": Doctor -> Checks,
     "gc": Gc -> Collected,

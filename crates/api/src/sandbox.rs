@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::path::PathBuf;
 use std::str::FromStr;
 
 use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Pull, Rlimit, Signal, Size, Span, Stdio};
+use crate::{Error, Net, Pull, QuarantineInfo, Rlimit, Signal, Size, Span, Stdio, Traffic};
 
 /// What isolates the guest.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -58,6 +59,18 @@ pub enum OnIdle {
     Suspend,
 }
 
+/// What becomes of a sandbox whose time to live is over.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum OnExpiry {
+    #[default]
+    Stop,
+    Pause,
+    Suspend,
+    /// It is removed, and its nodes are erased.
+    Purge,
+}
+
 /// Lets each of these read and print as its name in JSON.
 macro_rules! words {
     ($($name:ty),*) => {$(
@@ -78,7 +91,8 @@ macro_rules! words {
 }
 
 words!(Backend, History, State, OnIdle, Pull, LogSource, LifecycleKind, crate::Code, crate::JobState);
-words!(crate::NodeKind, crate::ChangeKind, crate::FileKind);
+words!(OnExpiry, crate::NodeKind, crate::ChangeKind, crate::FileKind);
+words!(Net, crate::Transport, crate::EgressKind, crate::EgressVerdict);
 
 /// A sandbox's settings. What is left out has its default, or in a fork the parent's value.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -104,13 +118,31 @@ pub struct Options {
     pub hostname: Option<String>,
     /// `PATH` or `PATH:size=SIZE`. What is in a tmpfs is not in the file history.
     pub tmpfs: Vec<String>,
+    /// `HOST_DIR:GUEST_DIR[:ro]` or `VOLUME:GUEST_DIR[:ro]`, in any order. What is in a mount is outside undo.
+    pub mounts: Vec<String>,
+    /// Regular files of the host, by name. The guest sees read-only copies in `/run/marcot/assets`.
+    pub assets: BTreeMap<String, String>,
+    /// A GGUF model, as `model pull` names it or as a path. The guest reaches it at `OPENAI_BASE_URL`.
+    pub model: Option<String>,
     pub rlimits: Vec<Rlimit>,
     pub labels: BTreeMap<String, String>,
+    /// Each is `VAR=SOURCE@HOST[,HOST]`. The guest's `VAR` holds a placeholder, which becomes the value in the
+    /// headers of HTTPS requests to those hosts. SOURCE is `env:NAME`, `file:PATH`, `dotenv:PATH#KEY`,
+    /// `vault:PATH#KEY`, `helper:PROGRAM`, or `given`.
+    pub secrets: Vec<String>,
+    /// Each is `NAME=SOURCE`. The value itself is in the guest's `/run/secrets/NAME`, so its memory is never saved.
+    pub secret_files: Vec<String>,
+    /// The values of the secrets whose source is `given`, by name. They are neither stored nor shown.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub secret_values: crate::SecretValues,
     /// How long it may go with no command, no client and no work. Zero is no limit.
     pub idle_timeout: Option<Span>,
     pub on_idle: Option<OnIdle>,
     /// How long after a start it is stopped. Zero is no limit.
     pub max_duration: Option<Span>,
+    /// Its time to live, which counts anew from each start, resume, and update that gives it. Zero is no limit.
+    pub ttl: Option<Span>,
+    pub on_expiry: Option<OnExpiry>,
     /// Default: `machine` on `vm`, `files` on `namespace`.
     pub history: Option<History>,
     /// The most that this sandbox's nodes may add to the store.
@@ -119,6 +151,27 @@ pub struct Options {
     pub ignore: Vec<String>,
     /// Lets programs in the guest list, diff and roll back this sandbox's files.
     pub guest_history: Option<bool>,
+
+    /// Default: `public`, or `allowlist` if there is a rule in `allow`.
+    pub net: Option<Net>,
+    /// Each is `(DOMAIN | *.DOMAIN | IP | CIDR | host)[:PORTS][/tcp|/udp]`, or a preset such as `@pypi`.
+    pub allow: Vec<String>,
+    /// As `allow`, over which they win.
+    pub deny: Vec<String>,
+    /// Each is `[ADDR:]HOST_PORT:GUEST_PORT[/udp]`. The address is loopback by default, and port 0 is any.
+    pub ports: Vec<String>,
+    /// The named network that it is a member of. `none` is the same as `net: none`.
+    pub network: Option<String>,
+    /// The resolvers that the gateway asks, each `ADDR[:PORT]`. Default: the host's.
+    pub dns: Vec<String>,
+    /// The URL of an HTTP proxy that the gateway goes through, or `none`. Default: the host's `HTTPS_PROXY`.
+    pub proxy: Option<String>,
+    /// Files of further authorities that may vouch for a secret's hosts.
+    pub upstream_ca: Vec<PathBuf>,
+    /// The most connections that may be open at once.
+    pub max_connections: Option<u32>,
+    /// The most bytes a second, each way. Zero is no limit.
+    pub bandwidth: Option<Size>,
 }
 
 /// Makes a sandbox from `image` or `from`, and starts it.
@@ -153,15 +206,23 @@ pub struct SandboxInfo {
     pub base: String,
     /// As it was named.
     pub image: String,
+    /// What the image says about running it.
+    #[serde(default)]
+    pub config: crate::ImageConfig,
     pub created: Timestamp,
     /// When its state last changed.
     pub since: Timestamp,
+    /// When its time to live is over, while it runs.
+    #[serde(default)]
+    pub expires: Option<Timestamp>,
     /// Why it is stopped, suspended or crashed.
     pub reason: Option<String>,
     pub labels: BTreeMap<String, String>,
     pub options: Options,
     /// The supervisor's process, while there is one.
     pub pid: Option<u32>,
+    #[serde(default)]
+    pub quarantine: Option<QuarantineInfo>,
 }
 
 /// Lists sandboxes by name.
@@ -197,8 +258,6 @@ macro_rules! by_name {
 by_name! {
     /// Describes a sandbox.
     Inspect,
-    /// Starts a sandbox that is stopped, suspended or crashed.
-    Start,
     /// Freezes every process.
     Pause,
     /// Lets a paused or suspended sandbox go on.
@@ -209,6 +268,16 @@ by_name! {
     Stats,
     /// Lists the commands that are running, and those whose results are kept.
     Jobs,
+}
+
+/// Starts a sandbox that is stopped, suspended or crashed.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Start {
+    pub sandbox: String,
+    /// The values of the secrets whose source is `given`, which a sandbox at rest does not keep.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub secret_values: crate::SecretValues,
 }
 
 /// Sends every process the stop signal, kills what is left after the grace time, and keeps all files.
@@ -265,8 +334,8 @@ pub struct Remove {
     pub purge: bool,
 }
 
-/// Changes settings. Labels, timeouts and the defaults of commands change at once; the rest needs a
-/// stopped sandbox.
+/// Changes settings. Labels, timeouts, the network and the defaults of commands change at once; the rest
+/// needs a stopped sandbox.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Update {
@@ -275,6 +344,15 @@ pub struct Update {
     pub options: Options,
     #[serde(default)]
     pub remove_labels: Vec<String>,
+    /// The names of secrets and secret files to take away.
+    #[serde(default)]
+    pub remove_secrets: Vec<String>,
+    /// Rules to take out of `allow` and `deny`, before the new ones go in.
+    #[serde(default)]
+    pub remove_rules: Vec<String>,
+    /// Ports to stop publishing, each as it was given, or as `GUEST_PORT[/udp]`.
+    #[serde(default)]
+    pub remove_ports: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -292,6 +370,8 @@ pub struct Usage {
     pub disk_limit: Option<Size>,
     pub jobs: u32,
     pub uptime: Span,
+    #[serde(default)]
+    pub traffic: Traffic,
 }
 
 /// Sends a sandbox's log as `log` events. It can be read in any state.

@@ -8,7 +8,8 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use marcot_api::{
-    Backend, Code, Error, History, ImageConfig, Options, Result, SandboxInfo, State, Timestamp,
+    Backend, Code, Error, History, ImageConfig, Options, QuarantineInfo, Result, SandboxInfo, State,
+    Timestamp,
 };
 use marcot_store::{Catalog, Node, NodeId, SandboxRow, TreeId};
 use serde::{Deserialize, Serialize};
@@ -35,6 +36,7 @@ pub(crate) struct Record {
     pub created: Timestamp,
     pub state: State,
     pub since: Timestamp,
+    pub expires: Option<Timestamp>,
     pub reason: Option<String>,
     pub pid: Option<u32>,
     /// It is removed once no supervisor holds it.
@@ -43,6 +45,8 @@ pub(crate) struct Record {
     /// The job that `run` started, and how it ended.
     pub main: Option<String>,
     pub exit_code: Option<u8>,
+    #[serde(default)]
+    pub quarantine: Option<QuarantineInfo>,
 }
 
 /// What the next start can make of the writable layer.
@@ -75,6 +79,13 @@ impl Record {
     pub fn enter(&mut self, state: State, reason: Option<String>) {
         (self.state, self.since, self.reason) = (state, Timestamp::now(), reason);
         self.pid = self.pid.filter(|_| lifecycle::is_live(state));
+        self.renew();
+    }
+
+    /// Counts its time to live from now. It passes only while the sandbox runs.
+    pub fn renew(&mut self) {
+        let ttl = self.options.ttl.filter(|ttl| !ttl.0.is_zero() && self.state == State::Running);
+        self.expires = ttl.and_then(|ttl| Timestamp::now().checked_add(ttl.0).ok());
     }
 
     pub fn encode(&self) -> Result<String> {
@@ -120,12 +131,15 @@ impl Sandbox {
             head: self.head.to_string(),
             base: self.base.to_string(),
             image: record.image,
+            config: record.config,
             created: record.created,
             since: record.since,
+            expires: record.expires.filter(|_| record.state == State::Running),
             reason: record.reason,
             labels: record.options.labels.clone(),
             options: record.options,
             pid: record.pid,
+            quarantine: record.quarantine,
         }
     }
 

@@ -25,6 +25,11 @@ pub(crate) fn overlay(mut base: Options, over: Options) -> Options {
         base.extend(more);
         base
     }
+    fn by_name(mut base: Vec<String>, more: Vec<String>) -> Vec<String> {
+        base.retain(|old| more.iter().all(|new| new.split('=').next() != old.split('=').next()));
+        base.extend(more);
+        base
+    }
     base.env.extend(over.env);
     base.labels.extend(over.labels);
     Options {
@@ -39,15 +44,35 @@ pub(crate) fn overlay(mut base: Options, over: Options) -> Options {
         entrypoint: over.entrypoint.or(base.entrypoint),
         hostname: over.hostname.or(base.hostname),
         tmpfs: joined(base.tmpfs, over.tmpfs),
+        mounts: joined(base.mounts, over.mounts),
+        assets: base.assets.into_iter().chain(over.assets).collect(),
+        model: over.model.or(base.model),
         rlimits: joined(base.rlimits, over.rlimits),
         labels: base.labels,
+        secrets: by_name(base.secrets, over.secrets),
+        secret_files: by_name(base.secret_files, over.secret_files),
+        // What is overlaid may be stored.
+        secret_values: BTreeMap::new(),
         idle_timeout: over.idle_timeout.or(base.idle_timeout),
         on_idle: over.on_idle.or(base.on_idle),
         max_duration: over.max_duration.or(base.max_duration),
+        ttl: over.ttl.or(base.ttl),
+        on_expiry: over.on_expiry.or(base.on_expiry),
         history: over.history.or(base.history),
         history_limit: over.history_limit.or(base.history_limit),
         ignore: joined(base.ignore, over.ignore),
         guest_history: over.guest_history.or(base.guest_history),
+
+        net: over.net.or(base.net),
+        allow: joined(base.allow, over.allow),
+        deny: joined(base.deny, over.deny),
+        ports: joined(base.ports, over.ports),
+        network: over.network.or(base.network),
+        dns: if over.dns.is_empty() { base.dns } else { over.dns },
+        proxy: over.proxy.or(base.proxy),
+        upstream_ca: joined(base.upstream_ca, over.upstream_ca),
+        max_connections: over.max_connections.or(base.max_connections),
+        bandwidth: over.bandwidth.or(base.bandwidth),
     }
 }
 
@@ -59,6 +84,9 @@ fn needing_a_start(options: &Options) -> Vec<&'static str> {
         ("--pids-limit", options.pids.is_some()),
         ("--hostname", options.hostname.is_some()),
         ("--tmpfs", !options.tmpfs.is_empty()),
+        ("--volume", !options.mounts.is_empty()),
+        ("--asset", !options.assets.is_empty()),
+        ("--model", options.model.is_some()),
         ("--history", options.history.is_some()),
         ("--ignore", !options.ignore.is_empty()),
         ("--guest-history", options.guest_history.is_some()),
@@ -86,8 +114,13 @@ pub(crate) fn settle(options: &Options) -> Result<(Backend, History)> {
     if options.on_idle == Some(OnIdle::Suspend) && backend == Backend::Namespace {
         return Err(files_only("--on-idle suspend"));
     }
+    let suspends = options.on_expiry == Some(marcot_api::OnExpiry::Suspend);
+    if suspends && backend == Backend::Namespace {
+        return Err(files_only("--on-expiry suspend"));
+    }
     let require = |holds: bool, problem: &str| if holds { Ok(()) } else { Err(Error::invalid(problem)) };
     let recorded = history != History::Off;
+    require(recorded || !suspends, "--on-expiry suspend needs a --history other than off")?;
     require(
         recorded || options.on_idle != Some(OnIdle::Suspend),
         "--on-idle suspend needs a --history other than off",
@@ -200,7 +233,7 @@ impl Sandbox {
                 "`marcot fork {name} --files` makes one with the same files and other options"
             )));
         }
-        let flags = needing_a_start(&new).join(", ");
+        let (flags, renews) = (needing_a_start(&new).join(", "), new.ttl.is_some());
         if !flags.is_empty() && !matches!(record.state, State::Stopped | State::Crashed) {
             return Err(Error::new(
                 Code::InvalidState,
@@ -212,6 +245,9 @@ impl Sandbox {
         options.labels.retain(|key, _| !update.remove_labels.contains(key));
         (_, record.history) = settle(&options)?;
         record.options = options;
+        if renews {
+            record.renew();
+        }
         Ok(())
     }
 

@@ -12,6 +12,8 @@ pub mod file;
 mod frame;
 pub mod job;
 pub mod mux;
+pub mod net;
+pub mod netlink;
 mod request;
 
 pub use request::*;

@@ -1,10 +1,12 @@
 //! The process that owns one live sandbox: its guest, its jobs and its head.
 
+mod connect;
 mod ending;
 mod exec;
 mod files;
 mod guest;
 mod guest_calls;
+mod input;
 mod job;
 mod ledger;
 mod moves;

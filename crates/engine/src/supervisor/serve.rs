@@ -101,8 +101,10 @@ impl Supervisor {
 
             R::Exec(it) => json(self.exec(it, Role::Plain, io).await),
             R::Attach(it) => json(self.attach(it, io).await),
+            R::Connect(it) => json(self.connect(it, io).await.map(done)),
             R::Jobs(_) => json(Ok(self.jobs.list())),
             R::SendSignal(it) => json(self.signal(&it.job, it.signal).await.map(done)),
+            R::SendInput(it) => json(self.send_input(it).await.map(done)),
             R::Acknowledge(it) => json(self.jobs.acknowledge(&it.job).map(done)),
 
             R::Undo(it) => json(self.undo(it, false, &io.events).await),
@@ -173,6 +175,7 @@ impl Supervisor {
             disk_limit: sandbox.record.options.disk.or(size_in_guest.map(|size| Size(size.min(1 << 60)))),
             jobs: u32::try_from(self.jobs.running().len()).unwrap_or(u32::MAX),
             uptime: Span(self.started.elapsed()),
+            traffic: Default::default(),
         })
     }
 }
