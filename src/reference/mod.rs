@@ -127,6 +127,7 @@ mod tests {
         for operation in api::operation::describe(&mut SchemaGenerator::default()) {
             let verb = match operation.name {
                 "fs.download" | "fs.upload" => "cp",
+                "hold" | "detach" => continue,
                 "tag.ls" | "tag.rm" => "tag",
                 name => name,
             };

@@ -414,7 +414,8 @@ impl Verb {
                 session.tell(api::DeleteNode { reference }, |_| done).await
             }
             Verb::Fork { reference, name, count, files, settings } => {
-                let request = api::Fork { reference, name, count, files, options: settings.options()? };
+                let request =
+                    api::Fork { reference, name, count, files, hold: None, options: settings.options()? };
                 session.print(request, |reply| sandbox::names(&reply.sandboxes)).await
             }
             Verb::Tournament { reference, test, candidates, apply, timeout, parallel } => {

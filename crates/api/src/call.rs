@@ -70,6 +70,10 @@ pub enum Event {
     Connected,
     /// No more data will come from it.
     Ended,
+    /// The hold is in place.
+    Holding {
+        hold: String,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -334,6 +334,8 @@ pub struct Fork {
     /// Takes only the files, and none of the processes.
     #[serde(default)]
     pub files: bool,
+    /// The id of a running `hold`, with whose end they are removed.
+    pub hold: Option<String>,
     #[serde(default)]
     pub options: Options,
 }

@@ -69,6 +69,8 @@ operations! {
     "update": Update -> SandboxInfo,
     "wait": Wait -> Waited,
     "rm": Remove -> Done,
+    "hold": Hold -> Done,
+    "detach": Detach -> Done,
     "stats": Stats -> Usage,
     "logs": Logs -> Done,
     "events": Events -> Done,

@@ -160,6 +160,8 @@ pub struct Create {
     /// Takes only the files of `from`, and none of its processes.
     #[serde(default)]
     pub files: bool,
+    /// The id of a running `hold`, with whose end it is removed.
+    pub hold: Option<String>,
     #[serde(default)]
     pub options: Options,
 }

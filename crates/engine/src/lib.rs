@@ -3,6 +3,7 @@
 //! The code runs in two kinds of process. [`Engine`] and `ops` run in the caller's: they do what needs only
 //! the store, and pass on the rest. `supervisor` runs in a process of its own for each live sandbox.
 
+mod hold;
 mod home;
 mod io;
 mod lifecycle;
@@ -25,6 +26,7 @@ use marcot_store::Store;
 use crate::home::Home;
 pub use crate::home::default_home;
 pub use crate::io::{Caller, EventQueue, Io};
+pub use crate::link::use_program;
 pub use crate::supervisor::run_internal;
 
 /// Performs operations on one home.

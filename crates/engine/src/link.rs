@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
+use std::sync::OnceLock;
 use std::sync::atomic::Ordering;
 
 use marcot_api::{Code, Error, Event, Input, Result, Size, State};
@@ -112,9 +113,20 @@ impl Tether {
     }
 }
 
+static PROGRAM: OnceLock<OsString> = OnceLock::new();
+
+/// Names the `marcot` program that supervises this process's sandboxes, unless `MARCOT_BIN` names one. Only
+/// the first call counts.
+pub fn use_program(path: impl Into<OsString>) {
+    let _ = PROGRAM.set(path.into());
+}
+
 fn program() -> OsString {
     let own = CAN_SUPERVISE.load(Ordering::Relaxed).then(|| "/proc/self/exe".into());
-    std::env::var_os("MARCOT_BIN").or(own).unwrap_or_else(|| "marcot".into())
+    std::env::var_os("MARCOT_BIN")
+        .or_else(|| PROGRAM.get().cloned())
+        .or(own)
+        .unwrap_or_else(|| "marcot".into())
 }
 
 pub(crate) async fn connect(sandbox: &Sandbox) -> Option<Connection> {
@@ -135,14 +147,16 @@ impl Engine {
             .stdin(OwnedFd::from(theirs))
             .stdout(lock.0)
             .stderr(fs_err::File::create(sandbox.dir.join("stderr"))?.into_file());
-        // tokio reaps it, should this process outlive it.
-        tokio::process::Command::from(command).spawn().map_err(|error| match error.kind() {
-            std::io::ErrorKind::NotFound => {
-                Error::new(Code::MissingDependency, "cannot find the marcot program")
-                    .hint("put it on the PATH, or name it in MARCOT_BIN")
-            }
-            _ => Error::from(error).context("cannot start a supervisor"),
-        })?;
+        let mut child =
+            tokio::process::Command::from(command).spawn().map_err(|error| match error.kind() {
+                std::io::ErrorKind::NotFound => {
+                    Error::new(Code::MissingDependency, "cannot find the marcot program")
+                        .hint("put it on the PATH, or name it in MARCOT_BIN")
+                }
+                _ => Error::from(error).context("cannot start a supervisor"),
+            })?;
+        // Waiting reaps it through a pidfd, and leaves SIGCHLD to the program that embeds this one.
+        tokio::spawn(async move { child.wait().await });
         ours.set_nonblocking(true)?;
         Ok(Connection::new(UnixStream::from_std(ours)?))
     }

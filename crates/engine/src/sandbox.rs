@@ -239,14 +239,15 @@ impl Engine {
 
     /// The sandbox as it really is. A disposable one whose supervisor has died is removed on the way.
     pub(crate) fn observe(&self, mut sandbox: Sandbox) -> Result<Option<Sandbox>> {
+        let is_disposable = |sandbox: &Sandbox| sandbox.record.disposable || sandbox.dir.is_abandoned();
         let wants_supervisor =
-            |sandbox: &Sandbox| lifecycle::is_live(sandbox.record.state) || sandbox.record.disposable;
+            |sandbox: &Sandbox| lifecycle::is_live(sandbox.record.state) || is_disposable(sandbox);
         while wants_supervisor(&sandbox) && !sandbox.dir.is_locked() {
             // Its supervisor may have ended in good order since the record was read.
             let Some(mut again) = self.stored(&sandbox.id)? else { return Ok(None) };
             if again.record.since != sandbox.record.since {
                 sandbox = again;
-            } else if again.record.disposable {
+            } else if is_disposable(&again) {
                 if let Some(lock) = again.dir.try_lock()? {
                     self.erase(&again, &lock, false)?;
                 }

@@ -25,4 +25,4 @@ pub use client::{Call, Client};
 pub use copy::{Copied, CopyFiles, Endpoint};
 pub use marcot_api as api;
 pub use marcot_api::{Error, Result};
-pub use marcot_engine::run_internal;
+pub use marcot_engine::{run_internal, use_program};

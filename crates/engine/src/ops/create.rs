@@ -29,6 +29,7 @@ pub(super) struct Plan {
     image_tree: TreeId,
     /// Keeps all of the above from being collected, and holds what is new of it.
     batch: Batch,
+    hold: Option<String>,
 }
 
 #[derive(Clone)]
@@ -123,8 +124,9 @@ impl Engine {
         spec::settle(&options)?;
         let name = request.name.unwrap_or_else(|| format!("box-{}", random_hex::<3>()));
         check_name(&name)?;
-        let taken = self.lookup(&name)?.is_some();
-        if taken && !request.replace {
+        let namesake = self.lookup(&name)?;
+        let taken = namesake.is_some();
+        if namesake.is_some_and(|it| !request.replace && !it.dir.is_abandoned()) {
             return Err(Error::new(Code::AlreadyExists, format!("there already is a sandbox named {name}"))
                 .hint("choose another name, or use --replace"));
         }
@@ -149,12 +151,20 @@ impl Engine {
             _ => return Err(Error::invalid("give either an image or --from")),
         };
         if taken {
-            self.remove(Remove { sandbox: name.clone(), force: true, purge: false }, events).await?;
+            self.clear_away(&name, events).await?;
         }
-        self.raise(&plan, vec![name], events)
+        self.raise(&Plan { hold: request.hold, ..plan }, vec![name], events)
             .await?
             .pop()
             .ok_or_else(|| Error::internal("no sandbox was made"))
+    }
+
+    /// Frees a name whose sandbox may be going by itself.
+    async fn clear_away(&self, name: &str, events: &Events) -> Result<()> {
+        match self.remove(Remove { sandbox: name.into(), force: true, purge: false }, events).await {
+            Err(error) if error.code == Code::NotFound => Ok(()),
+            removed => removed,
+        }
     }
 
     pub(super) async fn fork(&self, request: Fork, events: &Events) -> Result<Sandboxes> {
@@ -170,11 +180,13 @@ impl Engine {
             .map_or_else(|| vec![stem.clone()], |count| (1..=count).map(|k| format!("{stem}-{k}")).collect());
         for name in &names {
             // This also clears away a disposable sandbox whose supervisor has died.
-            self.lookup(name)?;
+            if self.lookup(name)?.is_some_and(|it| it.dir.is_abandoned()) {
+                self.clear_away(name, events).await?;
+            }
         }
         let parent = self.parent(&request.reference, !request.files, events).await?;
         let plan = self.plan_from_node(&parent, request.options, request.files, events)?;
-        let mut tethers = self.raise(&plan, names, events).await?;
+        let mut tethers = self.raise(&Plan { hold: request.hold, ..plan }, names, events).await?;
         let mut sandboxes = Vec::new();
         for tether in &mut tethers {
             tether.keep(false, events).await?;
@@ -228,6 +240,7 @@ impl Engine {
             image: image.object,
             image_tree,
             batch,
+            hold: None,
         })
     }
 
@@ -263,6 +276,7 @@ impl Engine {
             image: node.image,
             image_tree,
             batch,
+            hold: None,
         })
     }
 
@@ -336,6 +350,9 @@ impl Engine {
             while places.len() < names.len() {
                 let id = random_hex::<8>();
                 places.extend(self.dir(&id).try_lock()?.map(|lock| (id, lock)));
+            }
+            if let Some(hold) = &plan.hold {
+                places.iter().try_for_each(|(id, _)| self.put_under(hold, &self.dir(id)))?;
             }
             plan.batch.commit(|catalog| {
                 let mut sandboxes = Vec::new();

@@ -106,6 +106,7 @@ impl Supervisor {
         let mut terminate = signal(SignalKind::terminate())?;
         let mut clients = JoinSet::new();
         clients.spawn(self.clone().mind_tether(tether));
+        clients.spawn(self.clone().mind_hold());
         while !*self.ended.borrow() {
             tokio::select! {
                 accepted = listener.accept() => match accepted {
@@ -127,6 +128,14 @@ impl Supervisor {
         let (path, _dir) = socket_path(&self.sandbox().dir)?;
         let _ = std::fs::remove_file(&path);
         Ok(UnixListener::bind(path)?)
+    }
+
+    async fn mind_hold(self: Arc<Self>) {
+        let dir = self.sandbox().dir.clone();
+        tokio::select! {
+            () = dir.until_abandoned() => self.end_soon(Ending::Remove { purge: false }),
+            () = self.until_ended() => {}
+        }
     }
 
     /// Removes a disposable sandbox if its maker goes away without having kept it.
