@@ -32,6 +32,25 @@ impl Environment {
 }
 
 #[derive(Args)]
+pub struct Given {
+    /// Hand over your variable NAME as the value of the secret NAME, whose source is `given`
+    #[arg(long, value_name = "NAME")]
+    give: Vec<String>,
+}
+
+impl Given {
+    pub fn values(&self) -> Result<marcot::api::SecretValues> {
+        let value = |name: &String| match std::env::var(name) {
+            Ok(value) => Ok((name.clone(), value.into())),
+            // By mistake, the argument may be the value.
+            Err(_) => Err(Error::invalid("--give names a variable that is not set, or is not text")
+                .hint("export the variable, and give only its name")),
+        };
+        self.give.iter().map(value).collect()
+    }
+}
+
+#[derive(Args)]
 #[command(next_help_heading = "Sandbox options")]
 pub struct Settings {
     /// What isolates the guest [default: the parent's, or for an image $MARCOT_BACKEND, or vm]
@@ -63,9 +82,27 @@ pub struct Settings {
     /// Mount a tmpfs, which file history leaves out
     #[arg(long, value_name = "PATH[:size=SIZE]")]
     tmpfs: Vec<String>,
+    /// Mount a directory of the host or a volume, which undo leaves alone
+    #[arg(short, long, value_name = "SOURCE:DIR[:ro]")]
+    volume: Vec<String>,
+    /// Show a read-only copy of a file at /run/marcot/assets/NAME
+    #[arg(long, value_name = "NAME=FILE")]
+    asset: Vec<String>,
+    /// Serve a GGUF model on the host, at the guest's OPENAI_BASE_URL
+    #[arg(long)]
+    model: Option<String>,
     /// Set a label
     #[arg(short, long, value_name = "KEY[=VALUE]")]
     label: Vec<String>,
+    /// Give the guest a placeholder, which becomes the value in HTTPS requests to these hosts. SOURCE is
+    /// env:NAME, file:PATH, dotenv:PATH#KEY, vault:PATH#KEY, helper:PROGRAM or given
+    #[arg(long, value_name = "VAR=SOURCE@HOST[,HOST]")]
+    secret: Vec<String>,
+    /// Put the value itself in /run/secrets/NAME; history then keeps files only
+    #[arg(long, value_name = "NAME=SOURCE")]
+    secret_file: Vec<String>,
+    #[command(flatten)]
+    given: Given,
     /// Stop or suspend after this long with nothing to do; 0 is never
     #[arg(long, value_name = "DURATION")]
     idle_timeout: Option<Span>,
@@ -75,6 +112,13 @@ pub struct Settings {
     /// Stop this long after a start; 0 is never
     #[arg(long, value_name = "DURATION")]
     max_duration: Option<Span>,
+    /// Expire this long after a start, a resume, or an update that gives it; 0 is never
+    #[arg(long, value_name = "DURATION")]
+    ttl: Option<Span>,
+    /// What expiry does
+    #[arg(long, value_name = "ACTION")]
+    #[arg(value_parser = one_of::<marcot::api::OnExpiry>(&["stop", "pause", "suspend", "purge"]))]
+    on_expiry: Option<marcot::api::OnExpiry>,
     /// What is recorded after each command [default: machine on vm, files on namespace]
     #[arg(long, value_name = "MODE", value_parser = one_of::<History>(&["machine", "files", "manual", "off"]))]
     history: Option<History>,
@@ -148,11 +192,19 @@ impl Settings {
             entrypoint: self.entrypoint.map(entrypoint),
             hostname: self.hostname,
             tmpfs: self.tmpfs,
+            mounts: self.volume,
+            assets: assets(&self.asset)?,
+            model: self.model,
             rlimits: self.environment.ulimit,
             labels: self.label.iter().map(label).collect(),
+            secrets: self.secret,
+            secret_files: self.secret_file,
+            secret_values: self.given.values()?,
             idle_timeout: self.idle_timeout,
             on_idle: self.on_idle,
             max_duration: self.max_duration,
+            ttl: self.ttl,
+            on_expiry: self.on_expiry,
             history: self.history,
             history_limit: self.history_limit,
             ignore: self.ignore,
@@ -170,6 +222,18 @@ impl Settings {
             bandwidth: self.network.bandwidth,
         })
     }
+}
+
+fn assets(pairs: &[String]) -> Result<BTreeMap<String, String>> {
+    let mut assets = BTreeMap::new();
+    for pair in pairs {
+        let wrong = |problem| Error::invalid(format!("--asset {pair}: {problem}"));
+        let (name, file) = pair.split_once('=').ok_or_else(|| wrong("expected NAME=FILE"))?;
+        if assets.insert(name.into(), file.into()).is_some() {
+            return Err(wrong("another asset has this name"));
+        }
+    }
+    Ok(assets)
 }
 
 #[derive(Args)]

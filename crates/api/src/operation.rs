@@ -79,6 +79,7 @@ operations! {
     "jobs": Jobs -> JobList,
     "attach": Attach -> ExecResult,
     "signal": SendSignal -> Done,
+    "input": SendInput -> Done,
     "ack": Acknowledge -> Done,
 
     "fs.read": ReadFile -> Done,
@@ -142,6 +143,15 @@ operations! {
     "kernel.install": KernelInstall -> KernelInfo,
     "kernel.ls": KernelList -> Kernels,
     "kernel.verify": KernelVerify -> Kernels,
+
+    "volume.create": VolumeCreate -> VolumeInfo,
+    "volume.ls": VolumeList -> Volumes,
+    "volume.inspect": VolumeInspect -> VolumeInfo,
+    "volume.rm": VolumeRemove -> Done,
+    "model.pull": ModelPull -> ModelInfo,
+    "model.ls": ModelList -> Models,
+    "model.rm": ModelRemove -> Done,
+    "model.prune": ModelPrune -> Pruned,
 
     "doctor": Doctor -> Checks,
     "gc": Gc -> Collected,

@@ -59,6 +59,18 @@ pub enum OnIdle {
     Suspend,
 }
 
+/// What becomes of a sandbox whose time to live is over.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum OnExpiry {
+    #[default]
+    Stop,
+    Pause,
+    Suspend,
+    /// It is removed, and its nodes are erased.
+    Purge,
+}
+
 /// Lets each of these read and print as its name in JSON.
 macro_rules! words {
     ($($name:ty),*) => {$(
@@ -79,7 +91,7 @@ macro_rules! words {
 }
 
 words!(Backend, History, State, OnIdle, Pull, LogSource, LifecycleKind, crate::Code, crate::JobState);
-words!(crate::NodeKind, crate::ChangeKind, crate::FileKind);
+words!(OnExpiry, crate::NodeKind, crate::ChangeKind, crate::FileKind);
 words!(Net, crate::Transport, crate::EgressKind, crate::EgressVerdict);
 
 /// A sandbox's settings. What is left out has its default, or in a fork the parent's value.
@@ -106,13 +118,31 @@ pub struct Options {
     pub hostname: Option<String>,
     /// `PATH` or `PATH:size=SIZE`. What is in a tmpfs is not in the file history.
     pub tmpfs: Vec<String>,
+    /// `HOST_DIR:GUEST_DIR[:ro]` or `VOLUME:GUEST_DIR[:ro]`, in any order. What is in a mount is outside undo.
+    pub mounts: Vec<String>,
+    /// Regular files of the host, by name. The guest sees read-only copies in `/run/marcot/assets`.
+    pub assets: BTreeMap<String, String>,
+    /// A GGUF model, as `model pull` names it or as a path. The guest reaches it at `OPENAI_BASE_URL`.
+    pub model: Option<String>,
     pub rlimits: Vec<Rlimit>,
     pub labels: BTreeMap<String, String>,
+    /// Each is `VAR=SOURCE@HOST[,HOST]`. The guest's `VAR` holds a placeholder, which becomes the value in the
+    /// headers of HTTPS requests to those hosts. SOURCE is `env:NAME`, `file:PATH`, `dotenv:PATH#KEY`,
+    /// `vault:PATH#KEY`, `helper:PROGRAM`, or `given`.
+    pub secrets: Vec<String>,
+    /// Each is `NAME=SOURCE`. The value itself is in the guest's `/run/secrets/NAME`, so its memory is never saved.
+    pub secret_files: Vec<String>,
+    /// The values of the secrets whose source is `given`, by name. They are neither stored nor shown.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub secret_values: crate::SecretValues,
     /// How long it may go with no command, no client and no work. Zero is no limit.
     pub idle_timeout: Option<Span>,
     pub on_idle: Option<OnIdle>,
     /// How long after a start it is stopped. Zero is no limit.
     pub max_duration: Option<Span>,
+    /// Its time to live, which counts anew from each start, resume, and update that gives it. Zero is no limit.
+    pub ttl: Option<Span>,
+    pub on_expiry: Option<OnExpiry>,
     /// Default: `machine` on `vm`, `files` on `namespace`.
     pub history: Option<History>,
     /// The most that this sandbox's nodes may add to the store.
@@ -178,9 +208,15 @@ pub struct SandboxInfo {
     pub base: String,
     /// As it was named.
     pub image: String,
+    /// What the image says about running it.
+    #[serde(default)]
+    pub config: crate::ImageConfig,
     pub created: Timestamp,
     /// When its state last changed.
     pub since: Timestamp,
+    /// When its time to live is over, while it runs.
+    #[serde(default)]
+    pub expires: Option<Timestamp>,
     /// Why it is stopped, suspended or crashed.
     pub reason: Option<String>,
     pub labels: BTreeMap<String, String>,
@@ -224,8 +260,6 @@ macro_rules! by_name {
 by_name! {
     /// Describes a sandbox.
     Inspect,
-    /// Starts a sandbox that is stopped, suspended or crashed.
-    Start,
     /// Freezes every process.
     Pause,
     /// Lets a paused or suspended sandbox go on.
@@ -236,6 +270,16 @@ by_name! {
     Stats,
     /// Lists the commands that are running, and those whose results are kept.
     Jobs,
+}
+
+/// Starts a sandbox that is stopped, suspended or crashed.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Start {
+    pub sandbox: String,
+    /// The values of the secrets whose source is `given`, which a sandbox at rest does not keep.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub secret_values: crate::SecretValues,
 }
 
 /// Sends every process the stop signal, kills what is left after the grace time, and keeps all files.
@@ -302,6 +346,9 @@ pub struct Update {
     pub options: Options,
     #[serde(default)]
     pub remove_labels: Vec<String>,
+    /// The names of secrets and secret files to take away.
+    #[serde(default)]
+    pub remove_secrets: Vec<String>,
     /// Rules to take out of `allow` and `deny`, before the new ones go in.
     #[serde(default)]
     pub remove_rules: Vec<String>,

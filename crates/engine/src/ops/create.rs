@@ -107,6 +107,7 @@ fn inherited(parent: &Record, backend: Option<Backend>) -> Options {
     if backend == Some(Backend::Namespace) {
         options.history = options.history.filter(|history| *history != History::Machine);
         options.on_idle = options.on_idle.filter(|action| *action != OnIdle::Suspend);
+        options.on_expiry = options.on_expiry.filter(|action| *action != marcot_api::OnExpiry::Suspend);
     }
     options
 }
@@ -381,11 +382,16 @@ impl Engine {
                         config: plan.config.clone(),
                         backend,
                         history,
-                        options: Options { backend: Some(backend), ..plan.options.clone() },
+                        options: Options {
+                            backend: Some(backend),
+                            secret_values: Default::default(),
+                            ..plan.options.clone()
+                        },
                         machine_id: random_hex::<16>(),
                         created: Timestamp::now(),
                         state: State::Starting,
                         since: Timestamp::now(),
+                        expires: None,
                         reason: None,
                         pid: None,
                         disposable: true,
