@@ -60,11 +60,17 @@ pub async fn run(mut line: Line, exec: Exec, control: mpsc::UnboundedReceiver<In
         client.during(out.extended_data_bytes(STDERR, format!("marcot: {problem}{newline}"))).await;
     }
     // Both, since `ssh` would turn a signal alone into 255.
-    if let Some(Ok(signal)) = signal.map(|number| number.to_string().parse::<Signal>()) {
-        let name = Sig::Custom(signal.to_string().trim_start_matches("SIG").into());
+    if let Some(name) = signal.and_then(named) {
         _ = session.exit_signal_request(out.id(), name, false, String::new(), String::new()).await;
     }
     _ = (out.exit_status(status.into()).await, out.eof().await, out.close().await);
+}
+
+/// The signals that the protocol has names for.
+fn named(number: u8) -> Option<Sig> {
+    let is_it = |name: &&str| name.parse::<Signal>().is_ok_and(|signal| signal.number() == number);
+    let names = "ABRT ALRM FPE HUP ILL INT KILL PIPE QUIT SEGV TERM USR1 USR2";
+    names.split(' ').find(is_it).map(|name| Sig::Custom(name.into()))
 }
 
 async fn signal(login: &Login, job: &str, signal: Signal) {
