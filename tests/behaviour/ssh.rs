@@ -48,7 +48,7 @@ fn make_tree(t: &World) {
 /// A script that describes the tree in `dir`.
 fn describe(dir: &str) -> String {
     format!(
-        "cd {dir}; find . -type f -exec stat -c '%n %a %Y' {{}} + -exec md5sum {{}} + | LC_ALL=C sort; ls a*"
+        "cd {dir}; find . -type f -exec stat -c '%n %a %Y' {{}} + -exec md5sum {{}} + | LC_ALL=C sort; ls -d a*/e*"
     )
 }
 
@@ -218,7 +218,7 @@ fn a_full_disk_fails_the_copy(t: &World) {
     for size in [1_100_000, 20_000_000] {
         t.write("big", noise(size));
         let copy = open_ssh(t, "scp").args(["-s", "big", &format!("{}:/small", host(&sb))]);
-        assert_has!(copy.run().exits(1).stderr, "/small/big");
+        assert_has!(copy.run().exits(1).stderr, "/small/big: no space left");
     }
 }
 

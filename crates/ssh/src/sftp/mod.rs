@@ -19,6 +19,9 @@ use crate::login::Login;
 const MAX_PACKET: usize = 256 << 10;
 /// The most data that one packet reads or writes.
 const MAX_DATA: usize = MAX_PACKET - 1024;
+/// Types of packet.
+const CLOSE: u8 = 4;
+const WRITE: u8 = 6;
 /// Changes go into one node, until there has been none for this long.
 const QUIET: Duration = Duration::from_secs(2);
 
@@ -96,6 +99,7 @@ pub async fn run(line: Line) {
             client.during(out.extended_data_bytes(1, warning)).await;
         }
     };
+    let mut told = None;
     loop {
         let quiet = sftp.group.as_ref().map(|(_, last)| *last + QUIET);
         let packet = tokio::select! {
@@ -112,6 +116,14 @@ pub async fn run(line: Line) {
             Ok(request) => sftp.answer(id, request, &packet).await,
             Err(_) => Packet::error(id, StatusCode::BadMessage),
         };
+        // OpenSSH shows only "Failure" of a status, which for a full disk leaves its user guessing.
+        if let Packet::Status(it) = &reply
+            && it.status_code == StatusCode::Failure
+            && [CLOSE, WRITE].contains(&packet[0])
+            && told.replace(it.error_message.clone()).as_ref() != Some(&it.error_message)
+        {
+            client.during(out.extended_data_bytes(1, format!("marcot: {}\n", it.error_message))).await;
+        }
         let Ok(reply) = Bytes::try_from(reply) else { break };
         if !matches!(client.during(out.data_bytes(reply)).await, Some(Ok(()))) {
             break;
