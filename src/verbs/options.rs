@@ -195,6 +195,7 @@ impl Settings {
             mounts: self.volume,
             assets: assets(&self.asset)?,
             model: self.model,
+            services: BTreeMap::new(),
             rlimits: self.environment.ulimit,
             labels: self.label.iter().map(label).collect(),
             secrets: self.secret,

@@ -3,6 +3,7 @@
 //! Each operation is one request type, listed once in [`operation`] with its reply. Every front and every
 //! schema follows from that list. While an operation runs it may take [`Input`] and send [`Event`]s.
 
+mod cache;
 mod call;
 mod error;
 mod exec;
@@ -13,13 +14,16 @@ mod model;
 mod mount;
 mod network;
 pub mod operation;
+mod project;
 mod sandbox;
 mod secret;
+mod service;
 mod system;
 mod text;
 mod units;
 mod volume;
 
+pub use cache::*;
 pub use call::*;
 pub use error::*;
 pub use exec::*;
@@ -31,8 +35,10 @@ pub use model::*;
 pub use mount::*;
 pub use network::*;
 pub use operation::{Operation, Request};
+pub use project::*;
 pub use sandbox::*;
 pub use secret::*;
+pub use service::*;
 pub use system::*;
 pub use text::*;
 pub use units::*;

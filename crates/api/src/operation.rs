@@ -93,6 +93,14 @@ operations! {
     "fs.download": Download -> Done,
     "fs.upload": Upload -> Recorded,
 
+    "import": Import -> Imported,
+    "sync": SyncFiles -> Synced,
+    "apply.ls": ListUnapplied -> Unapplied,
+    "apply.read": ReadTree -> Done,
+    "apply.mark": MarkApplied -> Done,
+    "cache.get": Recall -> Recalled,
+    "cache.put": Remember -> Done,
+
     "log": Log -> Nodes,
     "show": Show -> Shown,
     "cat": Cat -> Done,

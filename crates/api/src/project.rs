@@ -87,7 +87,9 @@ pub struct SyncFiles {
 pub struct Synced {
     /// How many paths changed.
     pub files: u64,
-    /// Null if none did.
+    /// How many were left out, because the sandbox ignores them or has a mount there.
+    pub skipped: u64,
+    /// Null if none changed.
     pub node: Option<String>,
 }
 

@@ -124,6 +124,8 @@ pub struct Options {
     pub assets: BTreeMap<String, String>,
     /// A GGUF model, as `model pull` names it or as a path. The guest reaches it at `OPENAI_BASE_URL`.
     pub model: Option<String>,
+    /// Programs that run for as long as the sandbox does, by name.
+    pub services: BTreeMap<String, crate::Service>,
     pub rlimits: Vec<Rlimit>,
     pub labels: BTreeMap<String, String>,
     /// Each is `VAR=SOURCE@HOST[,HOST]`. The guest's `VAR` holds a placeholder, which becomes the value in the
@@ -190,6 +192,9 @@ pub struct Create {
     /// Takes only the files of `from`, and none of its processes.
     #[serde(default)]
     pub files: bool,
+    /// Imported files that are in its first node, which then has no parent and no processes.
+    #[serde(default)]
+    pub include: Vec<crate::Include>,
     #[serde(default)]
     pub options: Options,
 }

@@ -25,7 +25,7 @@ mod writer;
 use std::os::fd::OwnedFd;
 
 pub use applier::Applier;
-pub use rules::check_patterns;
+pub use rules::{Rules, check_patterns};
 pub use tracker::Tracker;
 pub use writer::Writer;
 

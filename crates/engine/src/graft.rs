@@ -1,7 +1,7 @@
 //! Puts imported files into a guest's tree, as its user's.
 
-use marcot_api::{Code, Error, Include, Result, WORKSPACE};
-use marcot_protocol::MANAGED_PATHS;
+use marcot_api::{Code, Error, ImageConfig, Include, Mount, Options, Result, WORKSPACE};
+use marcot_capture::Rules;
 use marcot_store::{Batch, Editor, Entry, Kind, Meta, Store, TreeId};
 
 use crate::ops::describe::{guest_path, tree_path};
@@ -14,7 +14,9 @@ pub(crate) fn named_tree(store: &Store, id: &str) -> Result<TreeId> {
     let tree: TreeId = id.parse()?;
     match store.has(tree.0)? {
         true => Ok(tree),
-        false => Err(Error::new(Code::NotFound, format!("there is no tree {id}")).hint("import the files again")),
+        false => {
+            Err(Error::new(Code::NotFound, format!("there is no tree {id}")).hint("import the files again"))
+        }
     }
 }
 
@@ -35,7 +37,9 @@ fn below(dir: &[u8], name: &[u8]) -> Vec<u8> {
 fn ids(store: &Store, tree: TreeId, user: &str) -> Result<(u32, u32)> {
     let find = |file: &str, key: &str| {
         let text = match store.lookup(tree, &store.resolve(tree, file.as_bytes(), true)?)? {
-            Some(Entry { kind: Kind::File(blob), .. }) if blob.size <= MAX_DATABASE => store.read_blob(blob)?,
+            Some(Entry { kind: Kind::File(blob), .. }) if blob.size <= MAX_DATABASE => {
+                store.read_blob(blob)?
+            }
             _ => Vec::new(),
         };
         let (text, number) = (String::from_utf8_lossy(&text), key.parse::<u32>().ok());
@@ -59,15 +63,51 @@ pub(crate) struct Graft<'a> {
     batch: &'a Batch,
     editor: Editor,
     owner: (u32, u32),
-    /// What the guest has in place of its tree's files.
-    mounts: Vec<Vec<u8>>,
+    /// The paths at which the guest does not show its tree.
+    untracked: Rules,
+    has_patterns: bool,
+    /// How many paths were left out for that.
+    pub skipped: u64,
+}
+
+/// The tree that a sandbox with these options starts from.
+pub(crate) fn first_tree(
+    batch: &Batch,
+    tree: TreeId,
+    options: &Options,
+    config: &ImageConfig,
+    include: &[Include],
+) -> Result<TreeId> {
+    let user = options.user.as_deref().or(config.user.as_deref()).unwrap_or_default();
+    let mut covers: Vec<_> = crate::spec::tmpfs(options)?.into_iter().map(|it| it.path).collect();
+    for mount in &options.mounts {
+        covers.push(mount.parse::<Mount>()?.target);
+    }
+    let mut graft = Graft::new(batch, tree, user, &[])?;
+    for it in include {
+        // What is replaced below a mount is the state from which `apply` counts.
+        let hides = |dir: &&String| {
+            !it.replace && is_within(&tree_path(it.to.as_bytes()), &tree_path(dir.as_bytes()))
+        };
+        if let Some(dir) = covers.iter().find(hides) {
+            return Err(Error::invalid(format!("the mount at {dir} would hide the files for {}", it.to))
+                .hint("choose another place for one of them"));
+        }
+        graft.include(it)?;
+    }
+    graft.finish()
 }
 
 impl<'a> Graft<'a> {
-    pub fn new(batch: &'a Batch, tree: TreeId, user: &str, mounts: Vec<String>) -> Result<Graft<'a>> {
-        let mounts = mounts.iter().map(String::as_str).chain(MANAGED_PATHS).chain(["proc", "sys", "dev", "run"]);
-        let mounts = mounts.map(|path| tree_path(path.as_bytes())).collect();
-        Ok(Graft { batch, editor: Editor::new(batch, Some(tree))?, owner: ids(batch, tree, user)?, mounts })
+    pub fn new(batch: &'a Batch, tree: TreeId, user: &str, untracked: &[String]) -> Result<Graft<'a>> {
+        Ok(Graft {
+            batch,
+            editor: Editor::new(batch, Some(tree))?,
+            owner: ids(batch, tree, user)?,
+            untracked: Rules::new(untracked).map_err(Error::invalid)?,
+            has_patterns: !untracked.is_empty(),
+            skipped: 0,
+        })
     }
 
     fn owned(&self, meta: &Meta) -> Meta {
@@ -77,23 +117,25 @@ impl<'a> Graft<'a> {
     /// An absolute path, as a path in the tree that has no link in it.
     pub fn place(&mut self, to: &str) -> Result<Vec<u8>> {
         if !to.starts_with('/') {
-            return Err(Error::invalid(format!("a place in the guest is an absolute path, and `{to}` is not")));
+            return Err(Error::invalid(format!(
+                "a place in the guest is an absolute path, and `{to}` is not"
+            )));
         }
         let path = self.editor.resolve(to.as_bytes(), true)?;
-        match self.mounts.iter().find(|mount| is_within(&path, mount)) {
-            None => Ok(path),
-            Some(mount) => Err(Error::invalid(format!(
-                "cannot put files at {to}: {} is not in the guest's history",
-                guest_path(mount).path
+        if self.untracked.ignores(&path, true) || self.untracked.ignores_ancestor(&path) {
+            return Err(Error::invalid(format!(
+                "cannot put files at {to}, which the guest's history leaves out"
             ))
-            .hint("choose another place, or use `marcot cp` on the running sandbox")),
+            .hint("choose another place, or use `marcot cp` on the running sandbox"));
         }
+        Ok(path)
     }
 
     pub fn include(&mut self, Include { tree, from, to, replace }: &Include) -> Result<()> {
         let from = tree_path(&from.0);
         let entry = self.batch.lookup(named_tree(self.batch, tree)?, &from)?;
-        let entry = entry.ok_or_else(|| Error::new(Code::NotFound, format!("the import has nothing for {to}")))?;
+        let entry =
+            entry.ok_or_else(|| Error::new(Code::NotFound, format!("the import has nothing for {to}")))?;
         let mut path = self.place(to)?;
         if *replace {
             self.editor.remove(&path)?;
@@ -117,6 +159,10 @@ impl<'a> Graft<'a> {
     fn put(&mut self, path: &[u8], new: Entry) -> Result<()> {
         let mut pending = vec![(path.to_vec(), new)];
         while let Some((mut path, new)) = pending.pop() {
+            if self.untracked.ignores(&path, new.is_dir()) {
+                self.skipped += 1;
+                continue;
+            }
             let (meta, mut old) = (self.owned(&new.meta), self.editor.get(&path)?);
             if new.is_dir()
                 && old.as_ref().is_some_and(|old| old.target().is_some())
@@ -129,18 +175,24 @@ impl<'a> Graft<'a> {
             match old {
                 Some(old) if old.is_dir() && !new.is_dir() => {
                     let message = format!("{} is a directory in the guest", guest_path(&path).path);
-                    return Err(Error::new(Code::Conflict, message).hint("remove it, or choose another place"));
+                    return Err(
+                        Error::new(Code::Conflict, message).hint("remove it, or choose another place")
+                    );
                 }
                 Some(old) if old.kind == new.kind && old.meta.mode == meta.mode && is_owned(&old) => continue,
-                Some(old) if old.is_dir() && (is_owned(&old) || !is_within(&path, &WORKSPACE.as_bytes()[1..])) => {}
+                Some(old)
+                    if old.is_dir() && (is_owned(&old) || !is_within(&path, &WORKSPACE.as_bytes()[1..])) => {}
                 Some(old) if old.is_dir() => self.editor.dir(&path, meta)?,
-                _ if new.is_dir() && self.owner != (0, 0) => self.editor.dir(&path, meta)?,
+                _ if new.is_dir() && (self.owner != (0, 0) || self.has_patterns) => {
+                    self.editor.dir(&path, meta)?
+                }
                 _ => {
                     self.editor.set(&path, Entry { meta, ..new })?;
                     continue;
                 }
             }
-            pending.extend(self.batch.children(&new)?.into_iter().map(|(name, it)| (below(&path, &name), it)));
+            pending
+                .extend(self.batch.children(&new)?.into_iter().map(|(name, it)| (below(&path, &name), it)));
         }
         Ok(())
     }

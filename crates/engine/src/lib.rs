@@ -3,6 +3,7 @@
 //! The code runs in two kinds of process. [`Engine`] and `ops` run in the caller's: they do what needs only
 //! the store, and pass on the rest. `supervisor` runs in a process of its own for each live sandbox.
 
+mod graft;
 mod home;
 mod io;
 mod lifecycle;

@@ -47,6 +47,7 @@ pub(crate) fn overlay(mut base: Options, over: Options) -> Options {
         mounts: joined(base.mounts, over.mounts),
         assets: base.assets.into_iter().chain(over.assets).collect(),
         model: over.model.or(base.model),
+        services: base.services.into_iter().chain(over.services).collect(),
         rlimits: joined(base.rlimits, over.rlimits),
         labels: base.labels,
         secrets: by_name(base.secrets, over.secrets),
@@ -87,6 +88,7 @@ fn needing_a_start(options: &Options) -> Vec<&'static str> {
         ("--volume", !options.mounts.is_empty()),
         ("--asset", !options.assets.is_empty()),
         ("--model", options.model.is_some()),
+        ("services", !options.services.is_empty()),
         ("--history", options.history.is_some()),
         ("--ignore", !options.ignore.is_empty()),
         ("--guest-history", options.guest_history.is_some()),
@@ -156,6 +158,7 @@ pub(crate) fn settle(options: &Options) -> Result<(Backend, History)> {
     }
     check_env(&options.env)?;
     check_rlimits(&options.rlimits)?;
+    crate::supervisor::services::in_order(options)?;
     tmpfs(options)?;
     marcot_capture::check_patterns(&options.ignore)
         .map_err(|problem| Error::invalid(problem).context("--ignore"))?;

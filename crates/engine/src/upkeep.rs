@@ -40,6 +40,7 @@ impl Engine {
         let limit = if all_caches { 0 } else { self.home.config()?.cache_limit.0 };
         let evicted = self.sweep()? + self.home.cache().evict(limit)?;
         marcot_backend::vm::release_templates(&self.host()?, false)?;
+        store.forget((!all_caches).then(Timestamp::now))?;
         let collected = store.gc()?;
         Ok(Collected { freed: Size(collected.freed.0 + evicted), ..collected })
     }

@@ -8,6 +8,7 @@
 mod batch;
 mod blob;
 mod bundle;
+mod cache;
 mod catalog;
 mod check;
 mod codec;

@@ -76,7 +76,8 @@ impl Engine {
         paths.extend(paths.is_empty().then_some(workspace));
         let mut files = Vec::new();
         batch.diff_paths(old, new, &paths, |it| {
-            let [old, new] = [&it.old, &it.new].map(|entry| entry.as_ref().and_then(|it| Some((mode(it)?, &it.kind))));
+            let [old, new] =
+                [&it.old, &it.new].map(|entry| entry.as_ref().and_then(|it| Some((mode(it)?, &it.kind))));
             if old != new {
                 let [old, new] = [old, new].map(|version| version.map(|(mode, _)| mode));
                 files.push(FileVersions { path: guest_path(&it.path), old, new });

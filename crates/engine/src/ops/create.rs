@@ -50,6 +50,18 @@ pub(super) struct Parent {
     pub stopped: bool,
 }
 
+impl Plan {
+    fn including(self, include: &[marcot_api::Include]) -> Result<Plan> {
+        let tree = match self.seed {
+            Seed::Tree(tree) => tree,
+            Seed::Node { id, .. } => self.batch.read(|catalog| catalog.node(id))?.tree,
+        };
+        let tree = crate::graft::first_tree(&self.batch, tree, &self.options, &self.config, include)?;
+        let tree = with_dirs(&self.batch, tree, self.options.workdir.as_deref())?;
+        Ok(Plan { seed: Seed::Tree(tree), ..self })
+    }
+}
+
 /// `tree`, with those of `dirs` that it lacks.
 fn with_dirs<'a>(batch: &Batch, tree: TreeId, dirs: impl IntoIterator<Item = &'a str>) -> Result<TreeId> {
     let mut editor = Editor::new(batch, Some(tree))?;
@@ -148,6 +160,10 @@ impl Engine {
                 self.plan_from_node(&parent, options, request.files, events)?
             }
             _ => return Err(Error::invalid("give either an image or --from")),
+        };
+        let plan = match request.include {
+            include if include.is_empty() => plan,
+            include => self.blocking(move |_| plan.including(&include)).await?,
         };
         if taken {
             self.remove(Remove { sandbox: name.clone(), force: true, purge: false }, events).await?;

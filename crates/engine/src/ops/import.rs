@@ -11,7 +11,7 @@ use marcot_store::{Batch, Blob, Editor, Entry, Kind, Meta, Special, Time, TreeId
 use tokio::sync::mpsc;
 
 use crate::Engine;
-use crate::io::caller_left;
+use crate::io::{Io, caller_left};
 
 const KIND: &str = "import";
 /// Smaller files go to the workers in parcels of this size. Larger ones are stored as they arrive.
@@ -27,12 +27,12 @@ fn mark(entry: &ImportEntry) -> Option<Mark> {
     hash.as_bytes().first_chunk().copied()
 }
 
-struct Upload<'a> {
-    input: &'a mut mpsc::Receiver<Input>,
+struct Upload {
+    input: mpsc::Receiver<Input>,
     rest: Bytes,
 }
 
-impl Read for Upload<'_> {
+impl Read for Upload {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         while self.rest.is_empty() {
             self.rest = match self.input.blocking_recv() {
@@ -81,7 +81,12 @@ fn receive(batch: &Batch, sending: &[u32], upload: Upload) -> Result<Vec<(u32, B
     })
 }
 
-fn split(batch: &Batch, sending: &[u32], mut upload: Upload, to: SyncSender<Parcel>) -> Result<Vec<(u32, Blob)>> {
+fn split(
+    batch: &Batch,
+    sending: &[u32],
+    mut upload: Upload,
+    to: SyncSender<Parcel>,
+) -> Result<Vec<(u32, Blob)>> {
     let (mut blobs, mut parcel, mut weight) = (Vec::new(), Parcel::new(), 0);
     for &index in sending {
         let mut length = [0; 8];
@@ -117,7 +122,7 @@ fn store(batch: &Batch, queue: &Mutex<Receiver<Parcel>>) -> Result<Vec<(u32, Blo
 }
 
 impl Engine {
-    pub(super) fn import(&self, request: &Import, input: &mut mpsc::Receiver<Input>) -> Result<Imported> {
+    pub(super) fn import(&self, request: &Import, Io { input, .. }: Io) -> Result<Imported> {
         let batch = self.store()?.begin()?;
         let marks: Vec<_> = request.entries.iter().map(mark).collect();
         let mut blobs = unchanged(&batch, request, &marks)?;
@@ -149,7 +154,9 @@ impl Engine {
                     digest.update(&target.0).update(b"\0");
                     editor.set(&path.0, Entry::special(meta, Special::Symlink(target.0.clone().into())))?;
                 }
-                _ => return Err(Error::invalid(format!("{path} is no file, directory or link with a target"))),
+                _ => {
+                    return Err(Error::invalid(format!("{path} is no file, directory or link with a target")));
+                }
             }
         }
         let tree = editor.finish()?;

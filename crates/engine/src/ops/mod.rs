@@ -1,5 +1,7 @@
 //! Operations, in the caller's process.
 
+mod apply;
+mod cache;
 mod control;
 pub(crate) mod create;
 mod delivery;
@@ -7,6 +9,7 @@ pub(crate) mod describe;
 mod doctor;
 mod exec;
 mod images;
+mod import;
 mod logs;
 mod read;
 mod refs;
@@ -30,6 +33,8 @@ impl Engine {
             R::Create(it) => json(self.create(it, events).await),
             R::Fork(it) => json(self.fork(it, events).await),
             R::Tournament(it) => json(self.tournament(it, events).await),
+            R::ListUnapplied(it) => json(self.unapplied(it, events).await),
+            R::Import(it) => json(self.blocking(move |engine| engine.import(&it, io)).await),
             R::Bisect(it) => json(self.bisect(it, events).await),
 
             R::Start(it) => json(self.start(&it.sandbox, events).await),
@@ -73,6 +78,7 @@ impl Engine {
             | R::Redo(marcot_api::Redo { ref sandbox, .. })
             | R::Checkout(marcot_api::Checkout { ref sandbox, .. })
             | R::Restore(marcot_api::Restore { ref sandbox, .. })
+            | R::SyncFiles(marcot_api::SyncFiles { ref sandbox, .. })
             | R::Revert(marcot_api::Revert { ref sandbox, .. })
             | R::Merge(marcot_api::Merge { ref sandbox, .. }) => {
                 self.visit(&sandbox.clone(), Order::Api(request), io).await
@@ -95,6 +101,10 @@ impl Engine {
             R::Tree(it) => json(self.tree(&it)),
             R::Diff(it) => json(self.diff(&it)),
             R::Export(it) => json(self.export(&it, events).map(done)),
+            R::ReadTree(it) => json(self.read_tree(&it, events).map(done)),
+            R::MarkApplied(it) => json(self.mark_applied(&it).map(done)),
+            R::Recall(it) => json(self.recall(&it)),
+            R::Remember(it) => json(self.remember(&it).map(done)),
             R::Tag(it) => json(self.tag(it)),
             R::ListTags(_) => json(self.tags()),
             R::DeleteTag(it) => json(self.store()?.write(|catalog| catalog.delete_tag(&it.name)).map(done)),

@@ -68,6 +68,9 @@ impl Supervisor {
         let booted = async { ready.and(Ok(self.start_up(events)))?.await }.await;
         if let Err(error) = &booted {
             let _ = self.end(Ending::Failed(error.message.clone())).await;
+        } else if let Err(error) = self.start_services(events).await {
+            let _ = self.end(Ending::stop(&error.message)).await;
+            return Err(error);
         }
         booted
     }

@@ -13,6 +13,8 @@ mod moves;
 mod output;
 mod process;
 mod serve;
+pub(crate) mod services;
+mod sync;
 mod timeline;
 mod timers;
 mod undo;

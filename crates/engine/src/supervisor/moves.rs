@@ -51,7 +51,7 @@ struct Departure<'a> {
 }
 
 impl Supervisor {
-    async fn begin(&self, guard: &Guard) -> Result<MutexGuard<'_, Timeline>> {
+    pub(super) async fn begin(&self, guard: &Guard) -> Result<MutexGuard<'_, Timeline>> {
         self.usable()?;
         self.require_history()?;
         let timeline = self.timeline.lock().await;
@@ -217,7 +217,7 @@ impl Supervisor {
     }
 
     /// Changes the files of the running guest.
-    async fn rewrite(&self, timeline: &mut Timeline, tree: TreeId) -> Result<()> {
+    pub(super) async fn rewrite(&self, timeline: &mut Timeline, tree: TreeId) -> Result<()> {
         if tree != timeline.seen {
             (timeline.stale, timeline.untouched) = (true, false);
             self.machine()?.apply(timeline.seen, tree).await.map_err(|error| {

@@ -107,10 +107,13 @@ impl Supervisor {
             R::SendInput(it) => json(self.send_input(it).await.map(done)),
             R::Acknowledge(it) => json(self.jobs.acknowledge(&it.job).map(done)),
 
-            R::Undo(it) => json(self.undo(it, false, &io.events).await),
-            R::Redo(it) => json(self.redo(it, &io.events).await),
-            R::Checkout(it) => json(self.checkout(it, &io.events).await),
+            R::Undo(it) => json(self.with_services(self.undo(it, false, &io.events).await, &io.events).await),
+            R::Redo(it) => json(self.with_services(self.redo(it, &io.events).await, &io.events).await),
+            R::Checkout(it) => {
+                json(self.with_services(self.checkout(it, &io.events).await, &io.events).await)
+            }
             R::Restore(it) => json(self.restore(it).await),
+            R::SyncFiles(it) => json(self.sync(it).await),
             R::Revert(it) => json(self.revert(it).await),
             R::Merge(it) => json(self.merge(it).await),
             R::Snapshot(it) => json(self.snapshot(it).await),

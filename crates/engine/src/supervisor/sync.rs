@@ -19,23 +19,23 @@ impl Supervisor {
             let batch = engine.store()?.begin()?;
             let files = named_tree(&batch, &request.tree)?;
             let untracked = sandbox.track(true)?.map(|track| track.ignore).unwrap_or_default();
-            let mut graft = Graft::new(&batch, seen, &sandbox.user(None), untracked)?;
+            let mut graft = Graft::new(&batch, seen, &sandbox.user(None), &untracked)?;
             let place = graft.place(&to)?;
             let key = format!("sync {}", hex::encode(&place));
             if let Some(&last) = batch.pinned(&sandbox.id, &key)?.first() {
                 graft.withdraw(&place, TreeId(last), files)?;
             }
             graft.include(&Include { tree: request.tree, to, ..Include::default() })?;
-            let tree = graft.finish()?;
+            let (skipped, tree) = (graft.skipped, graft.finish()?);
             batch.commit(|catalog| catalog.pin(&sandbox.id, SEEN, &[seen.0, tree.0, files.0]))?;
-            Ok((tree, key, files))
+            Ok((tree, key, files, skipped))
         });
-        let (tree, key, files) = derived.await?;
-        let mut synced = Synced { files: 0, node: None };
+        let (tree, key, files, skipped) = derived.await?;
+        let mut synced = Synced { files: 0, skipped, node: None };
         if self.store().differs(seen, tree)? {
             self.rewrite(&mut timeline, tree).await?;
             self.record(&mut timeline, Note { message: Some(message), ..Note::of(NodeKind::Write) }).await?;
-            synced = Synced { files: timeline.head.facts.files, node: Some(timeline.head.id.to_string()) };
+            (synced.files, synced.node) = (timeline.head.facts.files, Some(timeline.head.id.to_string()));
         }
         self.store().write(|catalog| catalog.pin(&id, &key, &[files.0]))?;
         Ok(synced)
