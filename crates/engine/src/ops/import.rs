@@ -155,7 +155,9 @@ impl Engine {
                     editor.set(&path.0, Entry::special(meta, Special::Symlink(target.0.clone().into())))?;
                 }
                 _ => {
-                    return Err(Error::invalid(format!("{path} is no file, directory or link with a target")));
+                    return Err(Error::invalid(format!(
+                        "{path} is no file, directory or link with a target"
+                    )));
                 }
             }
         }

@@ -67,7 +67,8 @@ impl Supervisor {
             if self.jobs.running().iter().any(|job| job.id.starts_with(&prefix)) {
                 continue;
             }
-            for (other, job) in service.after.iter().filter_map(|other| starting.remove_entry(other)) {
+            for (other, job) in service.after.iter().filter_map(|other| starting.remove_entry(other.as_str()))
+            {
                 self.until_ready(other, &options.services[other], job).await?;
             }
             let exec = Exec {
@@ -78,7 +79,7 @@ impl Supervisor {
             };
             let started = self.exec(exec, Role::Plain, Io::step(events)).await;
             let id = started.map_err(|error| failure(name, format_args!("cannot start: {error}"), b""))?.job;
-            starting.insert(name, self.jobs.require(&id)?);
+            starting.insert(name.as_str(), self.jobs.require(&id)?);
         }
         for (name, job) in starting {
             self.until_ready(name, &options.services[name], job).await?;
