@@ -195,6 +195,8 @@ pub struct Create {
     /// Imported files that are in its first node, which then has no parent and no processes.
     #[serde(default)]
     pub include: Vec<crate::Include>,
+    /// The id of a running `hold`, with whose end it is removed.
+    pub hold: Option<String>,
     #[serde(default)]
     pub options: Options,
 }

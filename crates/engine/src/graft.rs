@@ -34,7 +34,7 @@ fn below(dir: &[u8], name: &[u8]) -> Vec<u8> {
 }
 
 /// The ids of `USER[:GROUP]`, by the accounts in the tree.
-fn ids(store: &Store, tree: TreeId, user: &str) -> Result<(u32, u32)> {
+pub(crate) fn ids(store: &Store, tree: TreeId, user: &str) -> Result<(u32, u32)> {
     let find = |file: &str, key: &str| {
         let text = match store.lookup(tree, &store.resolve(tree, file.as_bytes(), true)?)? {
             Some(Entry { kind: Kind::File(blob), .. }) if blob.size <= MAX_DATABASE => {

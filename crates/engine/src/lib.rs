@@ -4,6 +4,7 @@
 //! the store, and pass on the rest. `supervisor` runs in a process of its own for each live sandbox.
 
 mod graft;
+mod hold;
 mod home;
 mod io;
 mod lifecycle;
@@ -26,6 +27,7 @@ use marcot_store::Store;
 use crate::home::Home;
 pub use crate::home::default_home;
 pub use crate::io::{Caller, EventQueue, Io};
+pub use crate::link::use_program;
 pub use crate::supervisor::run_internal;
 
 /// Performs operations on one home.
