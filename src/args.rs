@@ -37,6 +37,9 @@ pub struct Cli {
     /// Print one JSON object; with --follow, one a line
     #[arg(long, global = true, overrides_with = "json", help_heading = "Global options")]
     pub json: bool,
+    /// Drive the marcot that serves this URL, with $MARCOT_TOKEN [default: $MARCOT_HOST]
+    #[arg(long, global = true, value_name = "URL", help_heading = "Global options")]
+    pub host: Option<String>,
     #[command(subcommand)]
     pub verb: Verb,
 }
@@ -60,7 +63,8 @@ impl Manner {
         let words = words.get(1..).unwrap_or_default();
         let dashes = words.iter().position(|word| word == "--");
         let mut ours = &words[..dashes.unwrap_or(words.len())];
-        let Some(at) = ours.iter().position(|word| !is_option(word)) else {
+        let is_verb = |at: &usize| !is_option(&ours[*at]) && (*at == 0 || ours[at - 1] != "--host");
+        let Some(at) = (0..ours.len()).find(is_verb) else {
             return Manner { json: ours.iter().any(|word| word == "--json"), runs_command: false };
         };
         if let Some(verb) = tree().find_subcommand(&ours[at])
@@ -210,6 +214,7 @@ mod tests {
         for line in [
             "marcot --json exec",
             "marcot exec --json",
+            "marcot --host http://localhost exec --json",
             "marcot exec --timeout soon box --json ls",
             "marcot exec -iu root box --timeout=soon --json ls",
             "marcot run --bogus 1 image --json -- ls",

@@ -49,6 +49,10 @@ fn keep_freed_memory() {
 }
 
 fn run(cli: Cli) -> Status {
+    if let Some(host) = &cli.host {
+        // SAFETY: there is no other thread yet.
+        unsafe { std::env::set_var("MARCOT_HOST", host) };
+    }
     let out = Output::new(cli.json);
     let runs_command = cli.verb.runs_command();
     let status = block_on(cli.verb.run(&out));

@@ -9,6 +9,7 @@ mod history;
 mod image;
 mod options;
 mod sandbox;
+mod serve;
 mod system;
 mod transfer;
 
@@ -39,6 +40,9 @@ pub enum Verb {
     Transfer(transfer::Verb),
     #[command(flatten)]
     Image(image::Verb),
+    /// Offer the API on a Unix socket or over HTTP
+    #[command(after_help = serve::HELP)]
+    Serve(serve::Serve),
     #[command(flatten)]
     System(system::Verb),
 }
@@ -59,6 +63,7 @@ impl Verb {
             Verb::History(verb) => verb.run(&session()?).await,
             Verb::Transfer(verb) => verb.run(&session()?).await,
             Verb::Image(verb) => verb.run(&session()?).await,
+            Verb::Serve(verb) => verb.run(out).await,
             Verb::System(verb) => verb.run(out).await,
         }
     }

@@ -73,7 +73,7 @@ pub(crate) fn caller_left() -> Error {
 
 impl Events {
     /// Waits while the caller is behind.
-    pub(crate) async fn send(&self, event: Event) -> Result<()> {
+    pub async fn send(&self, event: Event) -> Result<()> {
         let place = self.room.clone().acquire_owned().await.ok();
         self.queue.send((event, place)).map_err(|_| caller_left())
     }
@@ -82,7 +82,7 @@ impl Events {
         let _ = self.queue.send((Event::Notice { message: message.into() }, None));
     }
 
-    pub(crate) fn reporter(&self) -> Reporter {
+    pub fn reporter(&self) -> Reporter {
         let queue = self.queue.clone();
         Arc::new(move |event| drop(queue.send((event, None))))
     }

@@ -10,6 +10,7 @@ mod link;
 mod logbook;
 mod ops;
 mod sandbox;
+mod served;
 mod spec;
 mod supervisor;
 mod upkeep;
@@ -25,6 +26,7 @@ use marcot_store::Store;
 use crate::home::Home;
 pub use crate::home::default_home;
 pub use crate::io::{Caller, EventQueue, Io};
+pub use crate::served::{Grant, STREAM};
 pub use crate::supervisor::run_internal;
 
 /// Performs operations on one home.
@@ -32,12 +34,14 @@ pub use crate::supervisor::run_internal;
 pub struct Engine {
     home: Arc<Home>,
     store: Arc<OnceLock<Store>>,
+    /// What the caller may have of the host, unless that is everything.
+    grants: Option<Arc<served::Grants>>,
 }
 
 impl Engine {
     /// Touches nothing until an operation needs it.
     pub fn new(home: &Path) -> Result<Engine> {
-        Ok(Engine { home: Arc::new(Home::new(home)?), store: Arc::default() })
+        Ok(Engine { home: Arc::new(Home::new(home)?), store: Arc::default(), grants: None })
     }
 
     fn store(&self) -> Result<&Store> {

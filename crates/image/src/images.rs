@@ -24,13 +24,14 @@ pub struct Images {
     pub(crate) home: PathBuf,
     pub(crate) report: Reporter,
     pub(crate) env: Env,
+    pub(crate) fence: crate::Fence,
 }
 
 impl Images {
     /// `home` is marcot's directory, for `certs.d` and for scratch files. This does no work.
     pub fn new(store: Store, home: &Path, report: Reporter) -> Images {
         let env = Arc::new(|name: &str| std::env::var_os(name).filter(|value| !value.is_empty()));
-        Images { store, home: home.into(), report, env }
+        Images { store, home: home.into(), report, env, fence: Default::default() }
     }
 
     /// The image that any IMAGE form means. One that has to be brought in is committed with `batch`, and listed.

@@ -26,6 +26,8 @@ mod tests;
 
 pub use image::Image;
 pub use images::Images;
+pub use local::HostImage;
+pub use registry::fence::Fence;
 
 /// Looks up an environment variable. One that is empty counts as unset.
 type Env = std::sync::Arc<dyn Fn(&str) -> Option<std::ffi::OsString> + Send + Sync>;

@@ -2,17 +2,24 @@
 
 use std::marker::PhantomData;
 use std::path::Path;
+use std::sync::Arc;
 
 use marcot_api::{Error, Event, Input, Operation, Request, Result};
-use marcot_engine::{Caller, Engine, Io};
+use marcot_engine::{Caller, Engine, Grant, Io};
 use serde::de::DeserializeOwned;
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 
-/// Drives the sandboxes of one home. It is cheap to clone, and is used inside a tokio runtime.
+use crate::remote::Remote;
+
+/// Drives the sandboxes of one home, here or on a server. It is cheap to clone, and is used inside a tokio runtime.
 #[derive(Clone)]
-pub struct Client {
-    engine: Engine,
+pub struct Client(Way);
+
+#[derive(Clone)]
+enum Way {
+    Local(Engine),
+    Remote(Arc<Remote>),
 }
 
 impl Client {
@@ -26,18 +33,29 @@ impl Client {
     }
 
     /// Drives the marcot that `marcot serve --listen` offers at this URL. It connects at the first call.
-    pub fn remote(_url: &str, _token: &str) -> Result<Client> {
-        Err(Error::new(marcot_api::Code::Unsupported, "this version has no remote client"))
+    ///
+    /// The paths of images, bundles and kernels are still this host's. Mounts and secret sources are the server's.
+    pub fn remote(url: &str, token: &str) -> Result<Client> {
+        Ok(Client(Way::Remote(Remote::new(url, token)?.into())))
     }
 
     /// Whether its sandboxes are on a server, whose files are not this program's.
     pub fn is_remote(&self) -> bool {
-        false
+        matches!(self.0, Way::Remote(_))
+    }
+
+    /// A client for requests that others have written. They get nothing of the host but what is granted, and may
+    /// give `-` for the file of an image or a bundle, to mean the call's own data.
+    pub fn restricted(&self, grants: impl IntoIterator<Item = Grant>) -> Result<Client> {
+        match &self.0 {
+            Way::Local(engine) => Ok(Client(Way::Local(engine.restricted(grants.into_iter().collect())))),
+            Way::Remote(_) => Err(Error::invalid("a remote client has the grants that its server gives it")),
+        }
     }
 
     /// Keeps all state in this directory, which is made on first use.
     pub fn with_home(home: impl AsRef<Path>) -> Result<Client> {
-        Ok(Client { engine: Engine::new(home.as_ref())? })
+        Ok(Client(Way::Local(Engine::new(home.as_ref())?)))
     }
 
     /// Starts an operation whose input or events matter.
@@ -52,7 +70,10 @@ impl Client {
 
     fn start<R>(&self, request: Request) -> Call<R> {
         let (io, caller) = Io::pair();
-        let task = tokio::spawn(self.engine.clone().perform(request, io));
+        let task = match &self.0 {
+            Way::Local(engine) => tokio::spawn(engine.clone().serve(request, io)),
+            Way::Remote(remote) => tokio::spawn(remote.clone().perform(request, io)),
+        };
         Call { caller, task, outcome: None, reply: PhantomData }
     }
 

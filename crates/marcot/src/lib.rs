@@ -20,9 +20,14 @@
 
 mod client;
 mod copy;
+mod remote;
 
 pub use client::{Call, Client};
 pub use copy::{Copied, CopyFiles, Endpoint};
 pub use marcot_api as api;
 pub use marcot_api::{Error, Result};
-pub use marcot_engine::run_internal;
+#[doc(hidden)]
+pub use marcot_engine::default_home;
+pub use marcot_engine::{Grant, run_internal};
+#[doc(hidden)]
+pub use remote::message;

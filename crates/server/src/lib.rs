@@ -1,1 +1,106 @@
-//! The API over a Unix socket and HTTP.
+//! The API over a Unix socket and HTTP. `docs/serving.md` specifies both.
+//!
+//! Nothing here knows one operation from another, or what a caller may have: that is the client's business.
+
+mod http;
+mod limits;
+mod metrics;
+mod openapi;
+mod service;
+mod session;
+mod socket;
+mod token;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use marcot::api::{Backend, Options};
+use marcot::{Client, Grant, Result};
+use serde::Serialize;
+use tokio::signal::unix::{SignalKind, signal};
+
+pub use crate::limits::Limits;
+pub use crate::openapi::openapi;
+use crate::service::Service;
+
+/// How long calls get to finish when the server is told to stop.
+const GRACE: Duration = Duration::from_secs(2);
+
+/// What the operator has chosen.
+#[derive(Default)]
+pub struct Config {
+    pub home: PathBuf,
+    pub socket: Option<PathBuf>,
+    pub listen: Option<String>,
+    /// Default: the one in the home, which is made if it is missing.
+    pub token: Option<String>,
+    /// The files of a certificate chain and of its key.
+    pub tls: Option<(PathBuf, PathBuf)>,
+    /// The name under which it is reached, as are `api.DOMAIN` and `PORT-ID.DOMAIN`.
+    pub domain: Option<String>,
+    /// Other names for the `Host` header.
+    pub hosts: Vec<String>,
+    /// Other sites whose pages may call it.
+    pub origins: Vec<String>,
+    pub grants: Vec<Grant>,
+    /// For sandboxes that name none. Choosing it grants it.
+    pub backend: Option<Backend>,
+    /// For E2B and MCP. Choosing it grants it.
+    pub default_image: Option<String>,
+    pub limits: Limits,
+}
+
+/// Where the server can be reached.
+#[derive(Default, Serialize)]
+pub struct Ready {
+    pub url: Option<String>,
+    pub socket: Option<PathBuf>,
+    /// Unless the operator gave the token.
+    pub token_file: Option<PathBuf>,
+    /// It listens beyond loopback without TLS.
+    #[serde(skip)]
+    pub exposed: bool,
+}
+
+/// Serves until TERM or INT, on threads of its own. Sandboxes are not its children, and outlive it.
+pub fn serve(config: Config, ready: impl FnOnce(Ready)) -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
+    let served = runtime.block_on(run(config, ready));
+    runtime.shutdown_timeout(GRACE);
+    served
+}
+
+async fn run(mut config: Config, announce: impl FnOnce(Ready)) -> Result<()> {
+    let (mut term, mut int) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let client = Client::with_home(&config.home)?;
+    // This also makes the home, and shows at once if it cannot be used.
+    client.send(marcot::api::ListTags {}).await?;
+    let service = Arc::new(Service::new(client.restricted([Grant::All])?, &config));
+    let (mut ready, mut tasks) = (Ready::default(), tokio::task::JoinSet::new());
+
+    if let Some(address) = config.listen.clone() {
+        config.grants.extend((config.backend == Some(Backend::Namespace)).then_some(Grant::Namespace));
+        config.grants.extend(config.default_image.as_deref().map(Grant::for_image).transpose()?.flatten());
+        let token;
+        (token, ready.token_file) = token::find(&config)?;
+        let service = service.for_client(client.restricted(config.grants.clone())?);
+        let listener = http::Listener::bind(&address, &config).await?;
+        (ready.url, ready.exposed) = (Some(listener.url()?), listener.is_exposed()?);
+        let defaults = Options { backend: config.backend, ..Options::default() };
+        tasks.spawn(listener.run(http::Site::new(service.into(), &config, token, defaults)));
+    }
+    if let Some(path) = config.socket {
+        tasks.spawn(socket::Listener::bind(&path)?.run(service.clone()));
+        ready.socket = Some(path);
+    }
+    announce(ready);
+
+    tokio::select! {
+        _ = term.recv() => {}
+        _ = int.recv() => {}
+    }
+    tasks.shutdown().await;
+    let _ = tokio::time::timeout(GRACE, service.gate.drained()).await;
+    Ok(())
+}

@@ -273,6 +273,7 @@ impl Engine {
         names: Vec<String>,
         events: &Events,
     ) -> Result<Vec<Tether>> {
+        self.authorize(&plan.options)?;
         let mut waiting = self.enrol(plan, names)?.into_iter().enumerate();
         let at_once = if waiting.len() == 1 {
             1

@@ -10,7 +10,7 @@ use crate::{Engine, json};
 
 impl Engine {
     pub(super) fn images(&self, events: &Events) -> Result<Images> {
-        Ok(Images::new(self.store()?.clone(), &self.home.root, events.reporter()))
+        Ok(Images::new(self.store()?.clone(), &self.home.root, events.reporter()).fenced(self.fence()))
     }
 
     pub(super) fn kernels(&self, events: &Events) -> Kernels {

@@ -2,6 +2,7 @@
 
 mod archive;
 mod busybox;
+mod carry;
 mod directory;
 mod layout;
 
@@ -14,6 +15,7 @@ use marcot_api::{Code, Error, ImageConfig, Result};
 use marcot_store::Batch;
 use sha2::{Digest as _, Sha256};
 
+pub use carry::HostImage;
 pub use layout::{Found, Shelf};
 
 use crate::compression::decompress;

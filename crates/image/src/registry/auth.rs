@@ -62,6 +62,9 @@ impl Registry<'_> {
 
     /// A broken helper or file does not keep anyone from a public image.
     fn credentials(&self) -> Option<&Credentials> {
+        if self.images.fence.anonymous {
+            return None;
+        }
         let look_up = || {
             DockerConfig::read(&self.images.env).and_then(|config| config.get(&self.host)).inspect_err(
                 |error| {

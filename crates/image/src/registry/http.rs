@@ -206,6 +206,7 @@ impl<'a> Http<'a> {
             );
         }
         let proxy = proxy(&self.images.env, url)?;
+        proxy.as_ref().map_or(Ok(()), |_| self.images.fence.check(url))?;
         let key = (tls, proxy.is_some());
         let mut agents = self.agents.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(agent) = agents.get(&key) {
@@ -222,7 +223,7 @@ impl<'a> Http<'a> {
             .timeout_per_read(Some(SILENCE_TIMEOUT))
             .timeout_per_write(Some(SILENCE_TIMEOUT));
         let config = if tls { config.tls_config(self.tls()?) } else { config };
-        Ok(agents.entry(key).or_insert(config.build().new_agent()).clone())
+        Ok(agents.entry(key).or_insert(self.images.fence.agent(config.build())).clone())
     }
 
     /// The system's authorities and this registry's own, and its client certificate if there is one.
@@ -241,7 +242,7 @@ impl<'a> Http<'a> {
                 let path = file?.path();
                 match path.extension().and_then(|extension| extension.to_str()) {
                     Some("crt") => roots.extend(read_pem(path)?.0),
-                    Some("cert") if client.is_none() => {
+                    Some("cert") if client.is_none() && !self.images.fence.anonymous => {
                         let key_file = path.with_extension("key");
                         let no_key =
                             || Error::invalid(format!("{} holds no private key", key_file.display()));
@@ -268,6 +269,7 @@ impl<'a> Http<'a> {
             certs.display()
         );
         match error {
+            ureq::Error::Other(other) => other.downcast::<Error>().map_or(unreachable, |it| *it).into(),
             // That is how rustls reports a failed handshake.
             ureq::Error::Io(error) if error.kind() == io::ErrorKind::InvalidData => {
                 unreachable.hint(tls_hint).into()

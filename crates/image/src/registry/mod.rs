@@ -2,6 +2,7 @@
 
 pub(crate) mod auth;
 pub(crate) mod credentials;
+pub(crate) mod fence;
 pub(crate) mod http;
 mod pull;
 mod push;

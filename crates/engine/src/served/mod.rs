@@ -1,0 +1,51 @@
+//! Operations for a caller who is not the host's user, such as a client of `marcot serve`.
+
+mod grants;
+mod needs;
+mod spool;
+
+use std::sync::Arc;
+
+use marcot_api::{Options, Request, Result, Started};
+use marcot_image::Fence;
+use serde_json::Value;
+
+pub use self::grants::Grant;
+pub(crate) use self::grants::Grants;
+pub use self::spool::STREAM;
+use self::spool::Spool;
+use crate::{Engine, Io};
+
+impl Engine {
+    /// The same home, for a caller who gets nothing of the host but what is granted.
+    pub fn restricted(&self, grants: Vec<Grant>) -> Engine {
+        let grants = Grants { granted: grants, within: self.grants.clone() };
+        Engine { grants: Some(Arc::new(grants)), ..self.clone() }
+    }
+
+    /// As [`Engine::perform`], but within the grants, if there are any.
+    pub async fn serve(self, mut request: Request, io: Io) -> Result<Value> {
+        let Some(grants) = &self.grants else { return self.perform(request, io).await };
+        let runs_command = matches!(request, Request::Run(_) | Request::Exec(_));
+        let refused =
+            |error: marcot_api::Error| if runs_command { error.started(Started::No) } else { error };
+        needs::of_request(&self, &request).and_then(|needs| grants.cover(needs)).map_err(refused)?;
+        match Spool::for_request(&self, &mut request)? {
+            Some(spool) => spool.perform(self, request, io).await,
+            None => self.perform(request, io).await,
+        }
+    }
+
+    /// For the settings that a new sandbox ends up with, inherited ones and defaults included.
+    pub(crate) fn authorize(&self, options: &Options) -> Result<()> {
+        self.grants.as_ref().map_or(Ok(()), |grants| grants.cover(needs::of_options(options)?))
+    }
+
+    pub(crate) fn fence(&self) -> Fence {
+        let lacks = |grant| self.grants.as_ref().is_some_and(|grants| !grants.has(&grant));
+        Fence {
+            anonymous: lacks(Grant::RegistryCredentials),
+            reaches: lacks(Grant::HostNetwork).then_some(needs::is_public),
+        }
+    }
+}

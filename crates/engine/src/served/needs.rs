@@ -1,0 +1,183 @@
+//! What of the host each request and each option would use.
+//!
+//! The matches here have no catch-all, so that a new operation or option does not compile until it is placed.
+
+use std::net::IpAddr;
+use std::path::Path;
+
+use marcot_api::*;
+use marcot_image::HostImage;
+
+use super::grants::{Grant, Need};
+use super::spool::{STREAM, streamed};
+use crate::Engine;
+
+pub(super) fn is_public(address: IpAddr) -> bool {
+    matches!(address, IpAddr::V4(it) if !(it.is_private() || it.is_loopback() || it.is_link_local() || it.is_unspecified()))
+}
+
+#[derive(Clone, Copy)]
+enum Access {
+    Read,
+    Write,
+}
+
+#[derive(Default)]
+struct Needs(Vec<Need>);
+
+pub(super) fn of_options(options: &Options) -> Result<Vec<Need>> {
+    let mut needs = Needs::default();
+    needs.options(options).map(|()| needs.0)
+}
+
+pub(super) fn of_request(engine: &Engine, request: &Request) -> Result<Vec<Need>> {
+    let mut needs = Needs::default();
+    needs.request(engine, request).map(|()| needs.0)
+}
+
+impl Needs {
+    fn add(&mut self, when: bool, grant: Grant, what: impl Into<String>) {
+        self.0.extend(when.then(|| (grant, what.into())));
+    }
+
+    fn path(&mut self, path: &Path, access: Access) -> Result<()> {
+        let path = std::path::absolute(path).map_err(|_| Error::invalid("a path is empty"))?;
+        let what = format!("access to its path {}", path.display());
+        match access {
+            Access::Read => self.add(true, Grant::ReadPath(path), what),
+            Access::Write => self.add(true, Grant::Path(path), what),
+        }
+        Ok(())
+    }
+
+    /// A file for which the call's own data can stand in.
+    fn file(&mut self, path: &Path, access: Access) -> Result<()> {
+        if path == Path::new(STREAM) { Ok(()) } else { self.path(path, access) }
+    }
+
+    /// An image of a registry is judged when its name is resolved: see [`Engine::fence`].
+    fn image(&mut self, image: &str, access: Access) -> Result<()> {
+        HostImage::parse(image)?.map_or(Ok(()), |it| self.path(it.path(), access))
+    }
+
+    fn image_file(&mut self, image: &str, access: Access) -> Result<()> {
+        if streamed(image).is_some() {
+            return Ok(());
+        }
+        HostImage::parse_file(image)?.map_or(Ok(()), |it| self.path(it.path(), access))
+    }
+
+    fn create(&mut self, create: &Create) -> Result<()> {
+        let Create { image, options, from: _, name: _, replace: _, pull: _, files: _ } = create;
+        image.iter().try_for_each(|image| self.image(image, Access::Read))?;
+        self.options(options)
+    }
+
+    /// Whoever can run code in a sandbox, or reach its files, has all that the sandbox has.
+    fn enter(&mut self, engine: &Engine, name: &str) -> Result<()> {
+        let Some(sandbox) = engine.lookup(name)? else { return Ok(()) };
+        let held = of_options(&Options { backend: Some(sandbox.record.backend), ..sandbox.record.options })?;
+        self.0.extend(held.into_iter().map(|(grant, what)| (grant, format!("{what}, which {name} has"))));
+        Ok(())
+    }
+
+    fn options(&mut self, options: &Options) -> Result<()> {
+        #[rustfmt::skip]
+        let Options {
+            backend, allow, ports, dns, proxy, upstream_ca,
+            cpus: _, memory: _, disk: _, pids: _, env: _, user: _, workdir: _, entrypoint: _, hostname: _,
+            tmpfs: _, rlimits: _, labels: _, idle_timeout: _, on_idle: _, max_duration: _, history: _,
+            history_limit: _, ignore: _, guest_history: _, net: _, deny: _, network: _, max_connections: _,
+            bandwidth: _, ..
+        } = options;
+        self.add(*backend == Some(Backend::Namespace), Grant::Namespace, "the namespace backend");
+        for rule in allow {
+            let opens = rule.starts_with("host")
+                || rule.contains("::")
+                || !rule.contains(|c: char| c.is_alphabetic());
+            self.add(opens, Grant::HostNetwork, format!("the rule {rule} for its own network"));
+        }
+        self.add(!ports.is_empty(), Grant::HostNetwork, "published ports");
+        self.add(!dns.is_empty(), Grant::HostNetwork, "a choice of resolver");
+        self.add(proxy.is_some(), Grant::HostNetwork, "a choice of proxy");
+        upstream_ca.iter().try_for_each(|path| self.path(path, Access::Read))
+    }
+
+    fn request(&mut self, engine: &Engine, request: &Request) -> Result<()> {
+        use Access::{Read, Write};
+        use Request as R;
+        match request {
+            R::Create(create) | R::Run(Run { create, .. }) => self.create(create)?,
+            // What these inherit is judged when their sandboxes are made.
+            R::Fork(Fork { options, reference: _, name: _, count: _, files: _ }) => self.options(options)?,
+            R::Tournament(it) => it.apply.iter().try_for_each(|name| self.enter(engine, name))?,
+            R::Bisect(_) => {}
+            R::Update(it) => self.enter(engine, &it.sandbox).and_then(|()| self.options(&it.options))?,
+
+            R::Exec(Exec { sandbox, .. })
+            | R::Attach(Attach { sandbox, .. })
+            | R::Connect(Connect { sandbox, .. })
+            | R::Start(Start { sandbox, .. })
+            | R::Restart(Restart { sandbox, .. })
+            // These bring in files, or processes, of the caller's making.
+            | R::Checkout(Checkout { sandbox, .. })
+            | R::Restore(Restore { sandbox, .. })
+            | R::Revert(Revert { sandbox, .. })
+            | R::Merge(Merge { sandbox, .. }) => self.enter(engine, sandbox)?,
+            R::ReadFile(ReadFile { at, .. })
+            | R::WriteFile(WriteFile { at, .. })
+            | R::StatFile(StatFile { at, .. })
+            | R::ListFiles(ListFiles { at, .. })
+            | R::MakeDir(MakeDir { at, .. })
+            | R::MoveFile(MoveFile { at, .. })
+            | R::RemoveFile(RemoveFile { at, .. })
+            | R::Glob(Glob { at, .. })
+            | R::Grep(Grep { at, .. })
+            | R::Watch(Watch { at, .. })
+            | R::Download(Download { at, .. })
+            | R::Upload(Upload { at, .. }) => self.enter(engine, &at.sandbox)?,
+
+            R::ImagePull(ImagePull { image })
+            | R::ImageTag(ImageTag { image, name: _ })
+            | R::ImagePush(ImagePush { image, destination: _ }) => self.image(image, Read)?,
+            R::ImageLoad(ImageLoad { source, name: _ }) => self.image_file(source, Read)?,
+            R::ImageSave(ImageSave { image, destination }) => {
+                self.image(image, Read).and_then(|()| self.image_file(destination, Write))?;
+            }
+            R::Commit(it) if streamed(&it.image).is_some() => {}
+            R::Commit(it) => self.image(&it.image, Write)?,
+            R::BundleCreate(it) => self.file(&it.file, Write)?,
+            R::BundleLoad(BundleLoad { file, trust_machine, force: _ }) => {
+                self.add(*trust_machine, Grant::Admin, "the loading of machine state");
+                self.file(file, Read)?;
+            }
+            R::Login(_) | R::Logout(_) => self.add(true, Grant::RegistryCredentials, "its registry logins"),
+            R::KernelInstall(KernelInstall { source }) => {
+                self.add(true, Grant::Admin, "the installing of kernels");
+                match source {
+                    KernelSource::File { path, modules, sha256: _ } => {
+                        self.file(path, Read)?;
+                        modules.iter().try_for_each(|path| self.path(path, Read))?;
+                    }
+                    KernelSource::Url { .. } => self.add(true, Grant::HostNetwork, "downloads from any URL"),
+                    KernelSource::Auto | KernelSource::Package { .. } | KernelSource::Host { .. } => {}
+                }
+            }
+            R::QuarantineRelease(_) => self.add(true, Grant::Admin, "the end of a quarantine"),
+
+            // These read or change only what is marcot's own.
+            R::List(_) | R::Inspect(_) | R::Stop(_) | R::Kill(_) | R::Pause(_) | R::Resume(_) => {}
+            R::Suspend(_) | R::Wait(_) | R::Remove(_) | R::Stats(_) | R::Logs(_) | R::Events(_) => {}
+            R::Jobs(_) | R::SendSignal(_) | R::Acknowledge(_) => {}
+            R::Log(_) | R::Show(_) | R::Cat(_) | R::Tree(_) | R::Diff(_) | R::Undo(_) | R::Redo(_) => {}
+            R::Snapshot(_) | R::Tag(_) | R::ListTags(_) | R::DeleteTag(_) | R::DeleteNode(_) => {}
+            R::Export(_) | R::ImageList(_) | R::ImageInspect(_) | R::ImageRemove(_) | R::ImagePrune(_) => {}
+            R::ListPorts(_) | R::Egress(_) | R::EgressAllowlist(_) | R::Quarantine(_) => {}
+            R::NetworkCreate(_) | R::NetworkList(_) | R::NetworkRemove(_) => {}
+            R::KernelList(_) | R::KernelVerify(_) | R::Doctor(_) | R::Gc(_) | R::Fsck(_) | R::Df(_) => {}
+            #[allow(unreachable_patterns)]
+            _ => self.add(true, Grant::All, "this operation"),
+        }
+        Ok(())
+    }
+}

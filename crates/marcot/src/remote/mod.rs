@@ -1,0 +1,152 @@
+//! Calls operations on a server. A call has a connection to itself, so that TCP is all the flow control that it
+//! needs, and leaves it for the next call.
+
+mod dial;
+mod files;
+pub mod message;
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use futures_util::{SinkExt, StreamExt};
+use marcot_api::{Backend, Code, Error, Event, Input, Request, Result, Run, Started};
+use marcot_engine::Io;
+use serde_json::Value;
+use tokio::sync::mpsc;
+use tokio_tungstenite::tungstenite::Message as Frame;
+
+use self::dial::{Address, Link};
+use self::message::{Down, Message, Up};
+
+/// Less than the time after which proxies tend to drop an idle connection.
+const KEPT: Duration = Duration::from_secs(45);
+const MAX_IDLE: usize = 128;
+/// The server pings several times as often.
+const SILENCE: Duration = Duration::from_secs(90);
+/// Larger data is sent in pieces, so that no message passes the server's limit.
+const PIECE: usize = 256 << 10;
+
+pub(crate) struct Remote {
+    address: Address,
+    idle: Mutex<Vec<(Link, Instant)>>,
+    calls: AtomicU64,
+}
+
+impl Remote {
+    pub fn new(url: &str, token: &str) -> Result<Remote> {
+        Ok(Remote { address: Address::new(url, token)?, idle: Mutex::default(), calls: AtomicU64::new(0) })
+    }
+
+    /// Makes the request mean on the server what it would mean here.
+    pub async fn perform(self: Arc<Self>, mut request: Request, mut io: Io) -> Result<Value> {
+        let runs_command = matches!(request, Request::Run(_) | Request::Exec(_) | Request::Attach(_));
+        let not_sent = |error: Error| if runs_command { error.started(Started::No) } else { error };
+        if let Request::Create(create) | Request::Run(Run { create, .. }) = &mut request {
+            create.options.backend =
+                create.options.backend.map_or_else(backend, |it| Ok(Some(it))).map_err(not_sent)?;
+        }
+        self.send_images(&mut request, &io).await.map_err(not_sent)?;
+        if let Some(reply) = self.with_files(&request, &io).await? {
+            return Ok(reply);
+        }
+        let link = self.link().await.map_err(not_sent)?;
+        let mut started = Started::Unknown;
+        let take = |event| {
+            if let Event::Started { .. } = event {
+                started = Started::Yes;
+            }
+            io.events.send(event)
+        };
+        let reply = self.exchange(link, &request, &mut io.input, take).await;
+        reply.map_err(|error| if runs_command { error.started(started) } else { error })
+    }
+
+    async fn link(&self) -> Result<Link> {
+        let kept = {
+            let mut idle = self.idle.lock().expect("nothing panics with it");
+            idle.retain(|(_, since)| since.elapsed() < KEPT);
+            std::iter::from_fn(|| idle.pop()).find(|(link, _)| link.is_quiet())
+        };
+        match kept {
+            Some((link, _)) => Ok(link),
+            None => self.address.dial().await,
+        }
+    }
+
+    fn lost(&self, cause: impl std::fmt::Display) -> Error {
+        Error::new(Code::Interrupted, format!("lost the connection to {}: {cause}", self.address.url))
+            .hint("sandboxes and their commands go on; `marcot jobs` and `marcot attach` find them again")
+    }
+
+    async fn exchange<F: Future<Output = Result<()>>>(
+        &self,
+        mut link: Link,
+        request: &Request,
+        input: &mut mpsc::Receiver<Input>,
+        mut take: impl FnMut(Event) -> F,
+    ) -> Result<Value> {
+        let id = Value::from(self.calls.fetch_add(1, Ordering::Relaxed));
+        let first = serde_json::to_value(request).and_then(serde_json::from_value);
+        let first = Up { id: id.clone(), ..first.map_err(|error| Error::invalid(error.to_string()))? };
+        let (mut sink, mut stream) = (&mut link.socket).split();
+        let mut writing = true;
+        let write = async {
+            let mut send = async |up: Up| sink.send(Frame::Binary(up.pack())).await;
+            let up = |input| Up { id: id.clone(), input: Some(input), ..Up::default() };
+            // If a write fails, what the server said last tells why.
+            let mut sent = send(first).await;
+            while sent.is_ok() {
+                writing = false;
+                let Some(mut next) = input.recv().await else { break };
+                writing = true;
+                while let Input::Data { data } = &mut next
+                    && data.len() > PIECE
+                {
+                    sent = sent.and(send(up(Input::Data { data: data.split_to(PIECE) })).await);
+                }
+                sent = sent.and(send(up(next)).await);
+            }
+            std::future::pending().await
+        };
+        let read = async {
+            loop {
+                let packed = match tokio::time::timeout(SILENCE, stream.next()).await {
+                    Ok(Some(Ok(Frame::Binary(packed)))) => packed,
+                    Ok(Some(Ok(Frame::Text(text)))) => text.into(),
+                    Ok(Some(Ok(Frame::Close(_))) | None) => return Err(self.lost("the server closed it")),
+                    Ok(Some(Ok(_))) => continue,
+                    Ok(Some(Err(error))) => return Err(self.lost(error)),
+                    Err(_) => return Err(self.lost("the server is silent")),
+                };
+                match Down::unpack(packed) {
+                    Ok(Down { event: Some(event), .. }) => take(event).await?,
+                    Ok(Down { error: Some(error), id, .. }) if id.is_null() => return Err(error),
+                    Ok(Down { error: Some(error), .. }) => return Ok(Err(error)),
+                    Ok(Down { data, .. }) => return Ok(Ok(data.unwrap_or_default())),
+                    Err(error) => {
+                        let message = format!("cannot understand {}: {error}", self.address.url);
+                        return Err(Error::new(Code::Unsupported, message).hint("use its version of marcot"));
+                    }
+                }
+            }
+        };
+        let reply = tokio::select! {
+            biased;
+            never = write => never,
+            reply = read => reply?,
+        };
+        drop((sink, stream));
+        let mut idle = self.idle.lock().expect("nothing panics with it");
+        if !writing && idle.len() < MAX_IDLE {
+            idle.push((link, Instant::now()));
+        }
+        reply
+    }
+}
+
+/// This side's `MARCOT_BACKEND`. Without one the server's default holds.
+fn backend() -> Result<Option<Backend>> {
+    let name = std::env::var("MARCOT_BACKEND").ok().filter(|name| !name.is_empty());
+    name.map(|name| name.parse()).transpose().map_err(|error: Error| error.context("MARCOT_BACKEND"))
+}
