@@ -25,6 +25,11 @@ pub(crate) fn overlay(mut base: Options, over: Options) -> Options {
         base.extend(more);
         base
     }
+    fn by_name(mut base: Vec<String>, more: Vec<String>) -> Vec<String> {
+        base.retain(|old| more.iter().all(|new| new.split('=').next() != old.split('=').next()));
+        base.extend(more);
+        base
+    }
     base.env.extend(over.env);
     base.labels.extend(over.labels);
     Options {
@@ -39,8 +44,15 @@ pub(crate) fn overlay(mut base: Options, over: Options) -> Options {
         entrypoint: over.entrypoint.or(base.entrypoint),
         hostname: over.hostname.or(base.hostname),
         tmpfs: joined(base.tmpfs, over.tmpfs),
+        mounts: joined(base.mounts, over.mounts),
+        assets: base.assets.into_iter().chain(over.assets).collect(),
+        model: over.model.or(base.model),
         rlimits: joined(base.rlimits, over.rlimits),
         labels: base.labels,
+        secrets: by_name(base.secrets, over.secrets),
+        secret_files: by_name(base.secret_files, over.secret_files),
+        // What is overlaid may be stored.
+        secret_values: BTreeMap::new(),
         idle_timeout: over.idle_timeout.or(base.idle_timeout),
         on_idle: over.on_idle.or(base.on_idle),
         max_duration: over.max_duration.or(base.max_duration),
@@ -72,6 +84,9 @@ fn needing_a_start(options: &Options) -> Vec<&'static str> {
         ("--pids-limit", options.pids.is_some()),
         ("--hostname", options.hostname.is_some()),
         ("--tmpfs", !options.tmpfs.is_empty()),
+        ("--volume", !options.mounts.is_empty()),
+        ("--asset", !options.assets.is_empty()),
+        ("--model", options.model.is_some()),
         ("--history", options.history.is_some()),
         ("--ignore", !options.ignore.is_empty()),
         ("--guest-history", options.guest_history.is_some()),
