@@ -40,6 +40,9 @@ pub enum Event {
         sandbox: String,
         job: String,
         terminal: bool,
+        /// Of its first process, in the guest.
+        #[serde(default)]
+        pid: Option<u32>,
     },
     /// A command's output. `offset` counts stdout and stderr together.
     Output {
@@ -70,6 +73,10 @@ pub enum Event {
     Connected,
     /// No more data will come from it.
     Ended,
+    /// The hold is in place.
+    Holding {
+        hold: String,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -280,6 +280,9 @@ pub struct Snapshot {
     /// Fails unless memory and processes can be kept.
     #[serde(default)]
     pub machine: bool,
+    /// Keeps only the files.
+    #[serde(default)]
+    pub files: bool,
 }
 
 /// Names a node.
@@ -334,6 +337,8 @@ pub struct Fork {
     /// Takes only the files, and none of the processes.
     #[serde(default)]
     pub files: bool,
+    /// The id of a running `hold`, with whose end they are removed.
+    pub hold: Option<String>,
     #[serde(default)]
     pub options: Options,
 }

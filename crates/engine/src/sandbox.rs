@@ -36,6 +36,7 @@ pub(crate) struct Record {
     pub created: Timestamp,
     pub state: State,
     pub since: Timestamp,
+    pub expires: Option<Timestamp>,
     pub reason: Option<String>,
     pub pid: Option<u32>,
     /// It is removed once no supervisor holds it.
@@ -78,6 +79,13 @@ impl Record {
     pub fn enter(&mut self, state: State, reason: Option<String>) {
         (self.state, self.since, self.reason) = (state, Timestamp::now(), reason);
         self.pid = self.pid.filter(|_| lifecycle::is_live(state));
+        self.renew();
+    }
+
+    /// Counts its time to live from now. It passes only while the sandbox runs.
+    pub fn renew(&mut self) {
+        let ttl = self.options.ttl.filter(|ttl| !ttl.0.is_zero() && self.state == State::Running);
+        self.expires = ttl.and_then(|ttl| Timestamp::now().checked_add(ttl.0).ok());
     }
 
     pub fn encode(&self) -> Result<String> {
@@ -123,8 +131,10 @@ impl Sandbox {
             head: self.head.to_string(),
             base: self.base.to_string(),
             image: record.image,
+            config: record.config,
             created: record.created,
             since: record.since,
+            expires: record.expires.filter(|_| record.state == State::Running),
             reason: record.reason,
             labels: record.options.labels.clone(),
             options: record.options,
@@ -239,14 +249,15 @@ impl Engine {
 
     /// The sandbox as it really is. A disposable one whose supervisor has died is removed on the way.
     pub(crate) fn observe(&self, mut sandbox: Sandbox) -> Result<Option<Sandbox>> {
+        let is_disposable = |sandbox: &Sandbox| sandbox.record.disposable || sandbox.dir.is_abandoned();
         let wants_supervisor =
-            |sandbox: &Sandbox| lifecycle::is_live(sandbox.record.state) || sandbox.record.disposable;
+            |sandbox: &Sandbox| lifecycle::is_live(sandbox.record.state) || is_disposable(sandbox);
         while wants_supervisor(&sandbox) && !sandbox.dir.is_locked() {
             // Its supervisor may have ended in good order since the record was read.
             let Some(mut again) = self.stored(&sandbox.id)? else { return Ok(None) };
             if again.record.since != sandbox.record.since {
                 sandbox = again;
-            } else if again.record.disposable {
+            } else if is_disposable(&again) {
                 if let Some(lock) = again.dir.try_lock()? {
                     self.erase(&again, &lock, false)?;
                 }

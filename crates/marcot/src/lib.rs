@@ -28,6 +28,6 @@ pub use marcot_api as api;
 pub use marcot_api::{Error, Result};
 #[doc(hidden)]
 pub use marcot_engine::default_home;
-pub use marcot_engine::{Grant, run_internal};
+pub use marcot_engine::{Grant, run_internal, use_program};
 #[doc(hidden)]
 pub use remote::message;
