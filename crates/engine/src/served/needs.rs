@@ -68,7 +68,7 @@ impl Needs {
     }
 
     fn create(&mut self, create: &Create) -> Result<()> {
-        let Create { image, options, from: _, name: _, replace: _, pull: _, files: _ } = create;
+        let Create { image, options, .. } = create;
         image.iter().try_for_each(|image| self.image(image, Access::Read))?;
         self.options(options)
     }
@@ -109,7 +109,7 @@ impl Needs {
         match request {
             R::Create(create) | R::Run(Run { create, .. }) => self.create(create)?,
             // What these inherit is judged when their sandboxes are made.
-            R::Fork(Fork { options, reference: _, name: _, count: _, files: _ }) => self.options(options)?,
+            R::Fork(Fork { options, .. }) => self.options(options)?,
             R::Tournament(it) => it.apply.iter().try_for_each(|name| self.enter(engine, name))?,
             R::Bisect(_) => {}
             R::Update(it) => self.enter(engine, &it.sandbox).and_then(|()| self.options(&it.options))?,
