@@ -74,7 +74,7 @@ struct Client {
 }
 
 /// What `ssh` must be told. An editor starts it without this process's environment and PATH.
-fn settings(session: &Session, user: Option<&str>) -> Result<Vec<(&'static str, String)>> {
+fn settings(user: Option<&str>) -> Result<Vec<(&'static str, String)>> {
     let identity = Identity::load()?;
     let text = |path: &std::path::Path| {
         path.to_str().filter(|it| !it.contains(['\n', '"'])).map(|it| it.replace('%', "%%")).ok_or_else(
@@ -82,7 +82,8 @@ fn settings(session: &Session, user: Option<&str>) -> Result<Vec<(&'static str, 
         )
     };
     let mut proxy = vec!["env".into(), format!("MARCOT_HOME={}", text(&identity.home)?)];
-    proxy.push(format!("MARCOT_HOST={}", host(session).replace('%', "%%")));
+    proxy
+        .push(format!("MARCOT_HOST={}", std::env::var("MARCOT_HOST").unwrap_or_default().replace('%', "%%")));
     proxy.extend([text(&std::env::current_exe()?)?, "ssh".into(), "--stdio".into()]);
     Ok(vec![
         ("ProxyCommand", format!("{} '%n'", shell_words(&proxy))),
@@ -91,10 +92,6 @@ fn settings(session: &Session, user: Option<&str>) -> Result<Vec<(&'static str, 
         ("UserKnownHostsFile", format!("\"{}\"", text(&identity.known_hosts)?)),
         ("StrictHostKeyChecking", "yes".into()),
     ])
-}
-
-fn host(_: &Session) -> String {
-    std::env::var("MARCOT_HOST").unwrap_or_default()
 }
 
 /// Whether stdin starts with an SSH client's greeting. It takes nothing from it.
@@ -135,7 +132,7 @@ impl Ssh {
             if sandbox.is_some() {
                 session.ask(marcot::api::Inspect { sandbox: name.into() }).await?;
             }
-            let lines = settings(session, user)?.into_iter().map(|(key, value)| format!("  {key} {value}\n"));
+            let lines = settings(user)?.into_iter().map(|(key, value)| format!("  {key} {value}\n"));
             let config = format!("Host {name}{SUFFIX}\n{}", lines.collect::<String>());
             session.out.reply(&serde_json::json!({ "config": config }), |_| &config);
             return Ok(SUCCESS);
@@ -157,7 +154,7 @@ impl Ssh {
         }
         let mut ssh = std::process::Command::new("ssh");
         ssh.args(["-F", "none"]).args((0..client.tty).map(|_| "-t")).args(client.no_command.then_some("-N"));
-        let own = settings(session, user)?.into_iter().map(|(key, value)| format!("{key}={value}"));
+        let own = settings(user)?.into_iter().map(|(key, value)| format!("{key}={value}"));
         let options =
             client.option.into_iter().chain(own).chain(["ExitOnForwardFailure=yes".into()]).collect();
         for (flag, values) in [("-o", options), ("-L", client.forward), ("-D", client.socks)] {

@@ -14,6 +14,8 @@ mod output;
 mod posix;
 mod process;
 mod serve;
+pub(crate) mod services;
+mod sync;
 mod timeline;
 mod timers;
 mod undo;
