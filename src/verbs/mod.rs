@@ -2,6 +2,7 @@
 //!
 //! Every enum is `defer`red, so that a call builds the arguments of its own verb only.
 
+mod build;
 mod command;
 mod copy;
 mod files;
@@ -44,6 +45,9 @@ pub enum Verb {
     Transfer(transfer::Verb),
     #[command(flatten)]
     Image(image::Verb),
+    /// Make an image from a Dockerfile
+    #[command(after_help = build::HELP)]
+    Build(build::Build),
     /// Offer the API on a Unix socket or over HTTP
     #[command(after_help = serve::HELP)]
     Serve(serve::Serve),
@@ -69,6 +73,7 @@ impl Verb {
             Verb::Transfer(verb) => verb.run(&session()?).await,
             Verb::Image(verb) => verb.run(&session()?).await,
             Verb::Serve(verb) => verb.run(out).await,
+            Verb::Build(verb) => verb.run(&session()?).await,
             Verb::System(verb) => verb.run(out).await,
         }
     }

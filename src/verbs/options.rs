@@ -137,7 +137,7 @@ pub struct Settings {
 
 #[derive(Args)]
 #[command(next_help_heading = "Network options")]
-struct Network {
+pub struct Network {
     /// What the guest may reach [default: public, or allowlist if there is an --allow]
     #[arg(long, value_name = "MODE", value_parser = one_of::<Net>(&["public", "none", "allowlist"]))]
     net: Option<Net>,
@@ -168,6 +168,24 @@ struct Network {
     /// Limit the bytes a second, each way, such as 10M; 0 is no limit
     #[arg(long, value_name = "SIZE")]
     bandwidth: Option<Size>,
+}
+
+impl Network {
+    pub fn options(self) -> Options {
+        Options {
+            net: self.net,
+            allow: self.allow,
+            deny: self.deny,
+            ports: self.publish,
+            network: self.network,
+            dns: self.dns,
+            proxy: self.proxy,
+            upstream_ca: self.upstream_ca,
+            max_connections: self.max_connections,
+            bandwidth: self.bandwidth,
+            ..Options::default()
+        }
+    }
 }
 
 impl Settings {
@@ -210,17 +228,7 @@ impl Settings {
             history_limit: self.history_limit,
             ignore: self.ignore,
             guest_history: self.guest_history,
-
-            net: self.network.net,
-            allow: self.network.allow,
-            deny: self.network.deny,
-            ports: self.network.publish,
-            network: self.network.network,
-            dns: self.network.dns,
-            proxy: self.network.proxy,
-            upstream_ca: self.network.upstream_ca,
-            max_connections: self.network.max_connections,
-            bandwidth: self.network.bandwidth,
+            ..self.network.options()
         })
     }
 }
@@ -271,7 +279,7 @@ impl NewSandbox {
     }
 }
 
-fn preferred_backend() -> Result<Option<Backend>> {
+pub fn preferred_backend() -> Result<Option<Backend>> {
     let parse = |word: std::ffi::OsString| {
         word.to_string_lossy().parse().map_err(|_| {
             Error::invalid(format!("MARCOT_BACKEND is `{}`, which is no backend", word.display()))

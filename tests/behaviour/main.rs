@@ -8,6 +8,7 @@ mod harness;
 
 mod basics;
 mod branches;
+mod building;
 mod capture;
 mod cli;
 mod copy;
@@ -32,6 +33,7 @@ fn main() -> std::process::ExitCode {
     harness::main(&[
         basics::CASES,
         branches::CASES,
+        building::CASES,
         capture::CASES,
         cli::CASES,
         copy::CASES,

@@ -58,6 +58,8 @@ pub enum Code {
     Io,
     /// A fault in marcot.
     Internal,
+    /// A command of a build did not succeed.
+    StepFailed,
 }
 
 /// Whether the command of a failed operation ran.

@@ -3,6 +3,7 @@
 //! Each operation is one request type, listed once in [`operation`] with its reply. Every front and every
 //! schema follows from that list. While an operation runs it may take [`Input`] and send [`Event`]s.
 
+mod build;
 mod cache;
 mod call;
 mod error;
@@ -25,6 +26,7 @@ mod text;
 mod units;
 mod volume;
 
+pub use build::*;
 pub use cache::*;
 pub use call::*;
 pub use error::*;

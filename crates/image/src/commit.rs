@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 use marcot_api::{self as api, Code, Error, ImageConfig, ImageInfo, Result};
-use marcot_store::{Batch, Entry, Kind, Meta, Special, TreeId};
+use marcot_store::{Batch, Catalog, Entry, ImageRow, Kind, Meta, Special, TreeId};
 
 use crate::catalog::{Record, register};
 use crate::config::{Draft, Step};
@@ -16,6 +16,21 @@ use crate::{Image, Images, output};
 enum Target {
     Name(Reference),
     Layout(Layout),
+}
+
+/// Lists a new image. Its base may be derived, and have no row; any image may know where its layers are.
+pub(crate) fn enlist(
+    catalog: &Catalog,
+    image: &Image,
+    mut record: Record,
+    names: &[String],
+) -> Result<ImageRow> {
+    for known in catalog.images()?.iter().flat_map(|row| Record::of(Some(row)).upstream) {
+        if image.diff_ids.contains(&known.diff_id) && !record.upstream.contains(&known) {
+            record.upstream.push(known);
+        }
+    }
+    register(catalog, image, record, names)
 }
 
 impl Images {
@@ -39,18 +54,9 @@ impl Images {
             Some(other) => return Err(no_destination(&other)),
         };
 
-        let (lower, content) =
-            if request.squash { (None, tree) } else { (Some(base.tree), batch.delta(base.tree, tree)?) };
-        let layer = layer::import(batch, Ending::Any, |feed| self.pack(batch, content, feed))?;
-        // The image's tree comes from the layer, so that it is what every other program sees.
-        let tree = layer::apply(batch, &layer, lower, Names::Whiteouts)?;
-        layer.remember(batch)?;
-        let (layers, diff_ids): (&[_], &[_]) =
-            if request.squash { (&[], &[]) } else { (&base.layers, &base.diff_ids) };
         let step =
             Step { by: "marcot commit", time: Some(Timestamp::now()), comment: request.message.as_deref() };
-        let json = Draft::of(&base.json)?.run(config).add_layer(diff_ids, layer.diff_id, &step).finish()?;
-        let image = Image::put(batch, tree, [layers, &[layer.object]].concat(), json)?;
+        let image = self.extend(batch, base, tree, config, request.squash, &step)?;
 
         let mut record = Record::default();
         let name = match &target {
@@ -63,15 +69,7 @@ impl Images {
                 to.to_string()
             }
         };
-        let row = batch.commit(|catalog| {
-            // The base may be derived, and have no row; any image may know where its layers are.
-            for known in catalog.images()?.iter().flat_map(|row| Record::of(Some(row)).upstream) {
-                if diff_ids.contains(&known.diff_id) && !record.upstream.contains(&known) {
-                    record.upstream.push(known);
-                }
-            }
-            register(catalog, &image, record, &[name])
-        })?;
+        let row = batch.commit(|catalog| enlist(catalog, &image, record, &[name]))?;
         match target {
             Target::Name(to) if request.push => {
                 let pushed = self.push_to(batch, &image, &row, &to);
@@ -79,6 +77,28 @@ impl Images {
             }
             _ => self.describe(row),
         }
+    }
+
+    /// `base` with one more layer, or with `squash` that layer alone.
+    pub(crate) fn extend(
+        &self,
+        batch: &Batch,
+        base: &Image,
+        tree: TreeId,
+        config: &ImageConfig,
+        squash: bool,
+        step: &Step,
+    ) -> Result<Image> {
+        let (lower, content) =
+            if squash { (None, tree) } else { (Some(base.tree), batch.delta(base.tree, tree)?) };
+        let layer = layer::import(batch, Ending::Any, |feed| self.pack(batch, content, feed))?;
+        // The image's tree comes from the layer, so that it is what every other program sees.
+        let tree = layer::apply(batch, &layer, lower, Names::Whiteouts)?;
+        layer.remember(batch)?;
+        let (layers, diff_ids): (&[_], &[_]) =
+            if squash { (&[], &[]) } else { (&base.layers, &base.diff_ids) };
+        let json = Draft::of(&base.json)?.run(config).add_layer(diff_ids, layer.diff_id, step).finish()?;
+        Image::put(batch, tree, [layers, &[layer.object]].concat(), json)
     }
 
     /// Writes a tree, in which whiteouts are devices, as a layer.

@@ -2,6 +2,7 @@
 //!
 //! Everything here blocks. Nothing needs root or a mount, and no layer is unpacked on the host.
 
+pub mod build;
 mod catalog;
 mod commit;
 mod compression;

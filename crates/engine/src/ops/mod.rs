@@ -1,6 +1,7 @@
 //! Operations, in the caller's process.
 
 mod apply;
+mod build;
 mod cache;
 mod control;
 pub(crate) mod create;
@@ -118,6 +119,9 @@ impl Engine {
             R::DeleteNode(it) => json(self.delete_node(&it.reference).map(done)),
             R::BundleCreate(it) => json(self.bundle_create(&it)),
             R::BundleLoad(it) => json(self.bundle_load(&it, events)),
+            R::BuildFrom(it) => json(self.build_from(&it)),
+            R::BuildCopy(it) => json(self.build_copy(&it)),
+            R::BuildImage(it) => json(self.build_image(&it, events)),
             R::Gc(it) => json(self.collect(it.caches)),
             R::Fsck(_) => json(self.store()?.fsck()),
             R::Df(_) => json(self.space()),
