@@ -70,14 +70,14 @@ COPY --from=1 /out/deep/*.txt /texts/
 RUN rm /bin/vi && mkdir -m 777 /open && echo "$LEVEL $NAME $BEFORE $PWD" > said
 USER ann
 RUN ["/bin/sh", "-c", "echo $(id -u) $(id -g) $HOME > /open/who"]
+CMD ["a", "$b"]
+ENTRYPOINT exec run
 SHELL ["/bin/ash", "-e", "-c"]
 RUN echo $0 > /open/shell
 EXPOSE 80 53/udp
 VOLUME /open
 STOPSIGNAL SIGINT
 HEALTHCHECK --interval=1m30s --retries=2 CMD true
-CMD ["a", "$b"]
-ENTRYPOINT exec run
 "#;
 
 /// All that a tar says about its files but their times. Names of one file are given one description.
@@ -118,7 +118,7 @@ fn the_image_is_the_one_that_buildah_makes(t: &World) {
         "mkdir -p c/src/empty c/logs c/node_modules/x t/d; cd c; echo 1 > src/main.py; echo 2 > src/b.py
          echo 3 > 'one file'; chmod 700 src/b.py src/empty; ln -s src/main.py linked; ln -s /nowhere src/dangling
          touch logs/a.log logs/keep src/deep.log top.md src/deep.md node_modules/x/y; echo 4 > ../t/d/f
-         tar -czf files.tar.gz -C ../t --owner 5 --group 6 .; tar -cf files.tar -C ../t/d f; echo 5 | gzip > plain.gz",
+         tar -czf files.tar.gz -C ../t --owner 5 --group 6 d; tar -cf files.tar -C ../t/d f; echo 5 | gzip > plain.gz",
     );
     t.write("c/.dockerignore", "# Comment\nlogs\n!logs/keep\n**/*.log\n*.md\n/node_modules/\nDockerfile\n");
     t.marcot(["image", "save", BUSYBOX, "oci:base"]).ok();
