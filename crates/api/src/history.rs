@@ -24,6 +24,8 @@ pub enum NodeKind {
     Snapshot,
     /// `restore`, `revert` or `merge`.
     Edit,
+    /// What a sandbox held when it was put in quarantine. It can be read, but not started.
+    Evidence,
 }
 
 /// What is known of a node when it is made. It never changes.
@@ -337,6 +339,8 @@ pub struct Fork {
     /// Takes only the files, and none of the processes.
     #[serde(default)]
     pub files: bool,
+    /// The id of a running `hold`, with whose end they are removed.
+    pub hold: Option<String>,
     #[serde(default)]
     pub options: Options,
 }

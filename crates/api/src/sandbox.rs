@@ -190,6 +190,8 @@ pub struct Create {
     /// Takes only the files of `from`, and none of its processes.
     #[serde(default)]
     pub files: bool,
+    /// The id of a running `hold`, with whose end it is removed.
+    pub hold: Option<String>,
     #[serde(default)]
     pub options: Options,
 }
@@ -440,6 +442,8 @@ pub enum LifecycleKind {
     JobEnded,
     /// The head went to another node.
     Moved,
+    Quarantined,
+    Released,
     Warning,
 }
 

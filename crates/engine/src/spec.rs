@@ -10,6 +10,7 @@ use marcot_backend::Limits;
 use marcot_protocol::job::{self, Spawn};
 use marcot_protocol::{Setup, Tmpfs, Track};
 
+use crate::network;
 use crate::sandbox::{Record, Sandbox};
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -30,6 +31,7 @@ pub(crate) fn overlay(mut base: Options, over: Options) -> Options {
         base.extend(more);
         base
     }
+    let net = network::mode(&base, &over);
     base.env.extend(over.env);
     base.labels.extend(over.labels);
     Options {
@@ -63,11 +65,11 @@ pub(crate) fn overlay(mut base: Options, over: Options) -> Options {
         ignore: joined(base.ignore, over.ignore),
         guest_history: over.guest_history.or(base.guest_history),
 
-        net: over.net.or(base.net),
+        net,
         allow: joined(base.allow, over.allow),
         deny: joined(base.deny, over.deny),
         ports: joined(base.ports, over.ports),
-        network: over.network.or(base.network),
+        network: over.network.or(base.network).filter(|name| name != network::NONE),
         dns: if over.dns.is_empty() { base.dns } else { over.dns },
         proxy: over.proxy.or(base.proxy),
         upstream_ca: joined(base.upstream_ca, over.upstream_ca),
@@ -154,6 +156,7 @@ pub(crate) fn settle(options: &Options) -> Result<(Backend, History)> {
             &format!("`{name}` is no host name: use up to {MAX_HOSTNAME} letters, digits, `-` and `.`"),
         )?;
     }
+    network::config(options)?;
     check_env(&options.env)?;
     check_rlimits(&options.rlimits)?;
     tmpfs(options)?;
@@ -225,6 +228,9 @@ pub(crate) fn main_argv(record: &Record, arguments: Vec<Text>) -> Vec<Text> {
 
 impl Sandbox {
     pub fn update(&mut self, update: Update) -> Result<()> {
+        self.require_free()?;
+        let mut options = self.record.options.clone();
+        network::remove(&mut options, &update)?;
         let (name, record, new) = (&self.name, &mut self.record, update.options);
         if new.backend.is_some_and(|it| it != record.backend)
             || new.disk.is_some_and(|it| Some(it) != record.options.disk)
@@ -241,7 +247,7 @@ impl Sandbox {
             )
             .hint(format!("`marcot stop {name}` first; its files are kept")));
         }
-        let mut options = overlay(record.options.clone(), new);
+        let mut options = overlay(options, new);
         options.labels.retain(|key, _| !update.remove_labels.contains(key));
         (_, record.history) = settle(&options)?;
         record.options = options;
@@ -282,6 +288,14 @@ impl Sandbox {
             pids: options.pids,
             ..Setup::default()
         })
+    }
+
+    /// The sandbox as the guest that captures its evidence has it: with a journal that leaves nothing out.
+    pub fn for_evidence(mut self) -> Sandbox {
+        let Options { cpus, memory, disk, .. } = self.record.options;
+        self.record.options = Options { cpus, memory, disk, ..Options::default() };
+        self.record.history = History::Manual;
+        self
     }
 
     /// Mount points are left alone too: an undo that removed one would take its mount away.

@@ -29,6 +29,7 @@ pub(super) struct Plan {
     image_tree: TreeId,
     /// Keeps all of the above from being collected, and holds what is new of it.
     batch: Batch,
+    hold: Option<String>,
 }
 
 #[derive(Clone)]
@@ -102,7 +103,7 @@ fn with_default_backend(mut options: Options) -> Result<Options> {
 
 /// What a fork onto `backend` takes over from its parent's options.
 fn inherited(parent: &Record, backend: Option<Backend>) -> Options {
-    let mut options = Options { backend: Some(parent.backend), hostname: None, ..parent.options.clone() };
+    let mut options = Options { backend: Some(parent.backend), hostname: None, ports: Vec::new(), ..parent.options.clone() };
     if backend == Some(Backend::Namespace) {
         options.history = options.history.filter(|history| *history != History::Machine);
         options.on_idle = options.on_idle.filter(|action| *action != OnIdle::Suspend);
@@ -124,8 +125,9 @@ impl Engine {
         spec::settle(&options)?;
         let name = request.name.unwrap_or_else(|| format!("box-{}", random_hex::<3>()));
         check_name(&name)?;
-        let taken = self.lookup(&name)?.is_some();
-        if taken && !request.replace {
+        let namesake = self.lookup(&name)?;
+        let taken = namesake.is_some();
+        if namesake.is_some_and(|it| !request.replace && !it.dir.is_abandoned()) {
             return Err(Error::new(Code::AlreadyExists, format!("there already is a sandbox named {name}"))
                 .hint("choose another name, or use --replace"));
         }
@@ -150,12 +152,20 @@ impl Engine {
             _ => return Err(Error::invalid("give either an image or --from")),
         };
         if taken {
-            self.remove(Remove { sandbox: name.clone(), force: true, purge: false }, events).await?;
+            self.clear_away(&name, events).await?;
         }
-        self.raise(&plan, vec![name], events)
+        self.raise(&Plan { hold: request.hold, ..plan }, vec![name], events)
             .await?
             .pop()
             .ok_or_else(|| Error::internal("no sandbox was made"))
+    }
+
+    /// Frees a name whose sandbox may be going by itself.
+    async fn clear_away(&self, name: &str, events: &Events) -> Result<()> {
+        match self.remove(Remove { sandbox: name.into(), force: true, purge: false }, events).await {
+            Err(error) if error.code == Code::NotFound => Ok(()),
+            removed => removed,
+        }
     }
 
     pub(super) async fn fork(&self, request: Fork, events: &Events) -> Result<Sandboxes> {
@@ -171,11 +181,13 @@ impl Engine {
             .map_or_else(|| vec![stem.clone()], |count| (1..=count).map(|k| format!("{stem}-{k}")).collect());
         for name in &names {
             // This also clears away a disposable sandbox whose supervisor has died.
-            self.lookup(name)?;
+            if self.lookup(name)?.is_some_and(|it| it.dir.is_abandoned()) {
+                self.clear_away(name, events).await?;
+            }
         }
         let parent = self.parent(&request.reference, !request.files, events).await?;
         let plan = self.plan_from_node(&parent, request.options, request.files, events)?;
-        let mut tethers = self.raise(&plan, names, events).await?;
+        let mut tethers = self.raise(&Plan { hold: request.hold, ..plan }, names, events).await?;
         let mut sandboxes = Vec::new();
         for tether in &mut tethers {
             tether.keep(false, events).await?;
@@ -190,8 +202,10 @@ impl Engine {
             let node = self.node(reference)?;
             let named = self.lookup(reference.split(['@', '~']).next().unwrap_or_default())?;
             let sandbox = named.map_or_else(|| self.stored(&node.sandbox), |named| Ok(Some(named)))?;
+            sandbox.iter().try_for_each(Sandbox::require_free)?;
             return Ok(Parent { node, sandbox, stopped: false });
         };
+        sandbox.require_free()?;
         sandbox.require_history()?;
         let Record { state, layer, .. } = sandbox.record;
         let head = match layer {
@@ -229,6 +243,7 @@ impl Engine {
             image: image.object,
             image_tree,
             batch,
+            hold: None,
         })
     }
 
@@ -241,6 +256,7 @@ impl Engine {
     ) -> Result<Plan> {
         let Parent { node, sandbox, stopped } = parent;
         require_runnable(node)?;
+        self.require_free(node)?;
         let base = sandbox.as_ref().map(|it| inherited(&it.record, options.backend)).unwrap_or_default();
         let options = with_default_backend(spec::overlay(base, options))?;
         let mut live = node.machine.is_some() && !files && !stopped;
@@ -264,6 +280,7 @@ impl Engine {
             image: node.image,
             image_tree,
             batch,
+            hold: None,
         })
     }
 
@@ -337,6 +354,9 @@ impl Engine {
             while places.len() < names.len() {
                 let id = random_hex::<8>();
                 places.extend(self.dir(&id).try_lock()?.map(|lock| (id, lock)));
+            }
+            if let Some(hold) = &plan.hold {
+                places.iter().try_for_each(|(id, _)| self.put_under(hold, &self.dir(id)))?;
             }
             plan.batch.commit(|catalog| {
                 let mut sandboxes = Vec::new();
