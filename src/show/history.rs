@@ -36,6 +36,8 @@ fn summary(node: &Node) -> String {
         (facts.files > 0).then(|| count(facts.files, "file")),
         (facts.size.0 > 0).then(|| facts.size.to_string()),
         (!facts.overlapped.is_empty()).then(|| format!("beside {}", count(facts.overlapped.len(), "job"))),
+        (!facts.requests.is_empty())
+            .then(|| count(facts.requests.iter().map(|it| it.count).sum::<u64>(), "request")),
         Some(ago(facts.created)),
     ];
     format!("{text}  {}", style(details.into_iter().flatten().collect::<Vec<_>>().join(", ")).dim())
@@ -66,6 +68,10 @@ fn ending(exit_code: Option<u8>, timed_out: bool) -> Option<String> {
 
 pub fn node(node: &Node) -> String {
     let facts = &node.facts;
+    let requests = match &facts.requests[..] {
+        [] => String::new(),
+        requests => format!("\n{}\n{}", style("Network").bold(), super::network::contacts(requests)),
+    };
     fields([
         ("Node", style(line(&node.id)).yellow().to_string()),
         ("Names", names(node)),
@@ -81,7 +87,7 @@ pub fn node(node: &Node) -> String {
         ("Message", facts.message.as_ref().map(line).unwrap_or_default()),
         ("Holds", if node.machine { "files, memory and processes" } else { "files" }.into()),
         ("Stored", facts.size.to_string()),
-    ])
+    ]) + &requests
 }
 
 /// Where a head went, after the nodes that it passed, each with the word `did`.

@@ -4,6 +4,7 @@
 
 mod graph;
 pub mod history;
+pub mod network;
 pub mod patch;
 
 use std::fmt::{Display, Write};

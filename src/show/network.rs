@@ -30,7 +30,8 @@ pub fn contacts(contacts: &[Contact]) -> String {
             (it.sent + it.received > 0).then(|| format!("{} out, {} in", Size(it.sent), Size(it.received))),
         ];
         let notes = Vec::from_iter(notes.into_iter().flatten()).join("; ");
-        let text = format!("  {:7}  {:4}  {}  {notes}", verdict(it.verdict), it.kind, place(&it.host, it.port));
+        let text =
+            format!("  {:7}  {:4}  {}  {notes}", verdict(it.verdict), it.kind, place(&it.host, it.port));
         format!("{}\n", text.trim_end())
     };
     contacts.iter().map(row).collect()

@@ -7,6 +7,7 @@ mod copy;
 mod files;
 mod history;
 mod image;
+mod network;
 mod options;
 mod sandbox;
 mod system;
@@ -38,6 +39,8 @@ pub enum Verb {
     #[command(flatten)]
     Transfer(transfer::Verb),
     #[command(flatten)]
+    Network(network::Verb),
+    #[command(flatten)]
     Image(image::Verb),
     #[command(flatten)]
     System(system::Verb),
@@ -58,6 +61,7 @@ impl Verb {
             Verb::Fs(verb) => verb.run(&session()?).await,
             Verb::History(verb) => verb.run(&session()?).await,
             Verb::Transfer(verb) => verb.run(&session()?).await,
+            Verb::Network(verb) => verb.run(&session()?).await,
             Verb::Image(verb) => verb.run(&session()?).await,
             Verb::System(verb) => verb.run(out).await,
         }

@@ -111,8 +111,11 @@ impl Verb {
                 if let Some(port) = &port {
                     reply.ports.retain(|it| [port.clone(), format!("{port}/tcp")].contains(&name(it)));
                     if reply.ports.is_empty() {
-                        return Err(api::Error::new(api::Code::NotFound, format!("{sandbox} does not publish port {port}"))
-                            .hint(format!("`marcot update {sandbox} -p 0:{port}` does")));
+                        return Err(api::Error::new(
+                            api::Code::NotFound,
+                            format!("{sandbox} does not publish port {port}"),
+                        )
+                        .hint(format!("`marcot update {sandbox} -p 0:{port}` does")));
                     }
                 }
                 let row = |it: &api::PublishedPort| match port {
@@ -132,7 +135,11 @@ impl Verb {
             Verb::Quarantine { sandbox, reason: Some(reason), .. } => {
                 let text = |info: &api::SandboxInfo| {
                     let evidence = info.quarantine.as_ref().and_then(|it| it.evidence.as_deref());
-                    format!("{} is in quarantine; its evidence is node {}\n", line(&info.name), show::or_dash(evidence.map(short)))
+                    format!(
+                        "{} is in quarantine; its evidence is node {}\n",
+                        line(&info.name),
+                        show::or_dash(evidence.map(short))
+                    )
                 };
                 session.print(api::Quarantine { sandbox, reason }, text).await
             }
@@ -156,13 +163,20 @@ fn entry(entry: &EgressEntry) -> String {
             .map(|rule| format!("needs --allow {}", line(rule))),
     ];
     let (time, notes) = (style(show::time(entry.time)).dim(), Vec::from_iter(notes.into_iter().flatten()));
-    let text = format!("{time}  {:7}  {:4}  {}  {}", verdict(entry.verdict), entry.kind, place(host, entry.port), notes.join("; "));
+    let text = format!(
+        "{time}  {:7}  {:4}  {}  {}",
+        verdict(entry.verdict),
+        entry.kind,
+        place(host, entry.port),
+        notes.join("; ")
+    );
     format!("{}\n", text.trim_end())
 }
 
 fn networks(reply: &api::Networks) -> String {
     let row = |it: &api::NetworkInfo| {
-        let members: Vec<_> = it.members.iter().map(|it| format!("{} ({})", it.sandbox, it.address)).collect();
+        let members: Vec<_> =
+            it.members.iter().map(|it| format!("{} ({})", it.sandbox, it.address)).collect();
         [line(&it.name), ago(it.created), line(members.join(", "))]
     };
     table(["NAME", "CREATED", "MEMBERS"], reply.networks.iter().map(row))

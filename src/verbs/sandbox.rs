@@ -315,7 +315,11 @@ fn list(sandboxes: &[SandboxInfo]) -> String {
         let (backend, history) = (info.backend.to_string(), info.history.to_string());
         [
             line(&info.name),
-            state(info.state),
+            if info.quarantine.is_some() {
+                style("quarantined").red().to_string()
+            } else {
+                state(info.state)
+            },
             backend,
             history,
             short(&info.head),
@@ -351,6 +355,8 @@ fn describe(info: &SandboxInfo) -> String {
         ("Name", line(&info.name)),
         ("State", format!("{}, since {}", state(info.state), show::time(info.since))),
         ("Reason", given(&info.reason)),
+        ("Quarantine", given(&info.quarantine.as_ref().map(|it| &it.reason))),
+        ("Evidence", given(&info.quarantine.as_ref().and_then(|it| it.evidence.as_ref()))),
         ("Backend", info.backend.to_string()),
         ("Image", line(&info.image)),
         ("Created", format!("{} ({})", show::time(info.created), ago(info.created))),
@@ -370,6 +376,14 @@ fn describe(info: &SandboxInfo) -> String {
         ("Entrypoint", options.entrypoint.as_deref().map(show::command).unwrap_or_default()),
         ("Hostname", given(&options.hostname)),
         ("Tmpfs", show::command(&options.tmpfs)),
+        ("Net", options.net.unwrap_or_default().to_string()),
+        ("Allowed", show::command(&options.allow)),
+        ("Denied", show::command(&options.deny)),
+        ("Ports", show::command(&options.ports)),
+        ("Network", given(&options.network)),
+        ("Resolvers", show::command(&options.dns)),
+        ("Connections", given(&options.max_connections)),
+        ("Bandwidth", given(&options.bandwidth)),
         ("Idle timeout", given(&options.idle_timeout)),
         ("On idle", given(&options.on_idle)),
         ("Max duration", given(&options.max_duration)),
@@ -416,13 +430,24 @@ async fn stats(session: &Session<'_>, mut names: Vec<String>) -> Result<Status> 
                 memory,
                 it.host_memory.to_string(),
                 disk,
+                format!("{} / {}", Size(it.traffic.sent), Size(it.traffic.received)),
                 processes,
                 jobs,
                 it.uptime.to_string(),
             ]
         };
         if all || errors.len() < results.len() {
-            let header = ["NAME", "CPU", "MEMORY", "HOST MEMORY", "DISK", "PROCESSES", "JOBS", "UPTIME"];
+            let header = [
+                "NAME",
+                "CPU",
+                "MEMORY",
+                "HOST MEMORY",
+                "DISK",
+                "NET OUT / IN",
+                "PROCESSES",
+                "JOBS",
+                "UPTIME",
+            ];
             session.out.write(table(header, results.iter().flat_map(|(_, result)| result).map(row)));
         }
         errors.iter().for_each(|error| session.out.error(error));

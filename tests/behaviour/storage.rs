@@ -171,13 +171,19 @@ fn on_a_full_disk_a_capture_fails_alone_and_gc_and_rm_work(t: &World) {
     let disk = Disk::new(t);
     let (sb, other) = (t.sandbox(), t.sandbox());
     let wasted = other.node("head -c 3000000 /dev/urandom > noise");
-    other.sh("rm noise; sync");
+    other.sh("rm noise");
+    // A running guest gives the blocks back at a time of its own.
+    other.verb("stop").ok();
     let mut command = sb.exec("-i", "echo ready; read go; echo kept > /run/note; sync; sleep 600 &").spawn();
     command.expect("ready");
     sb.write("before", b"").unwrap();
 
-    disk.fill();
-    sb.verb("snapshot").fails(Code::NoSpace, "");
+    // Housekeeping may free some space just after the disk was filled.
+    eventually("a snapshot finds no space", || {
+        disk.fill();
+        let reply = sb.verb("snapshot").json().run().reply::<Node>();
+        reply.map_err(|error| assert_eq!(error.code, Code::NoSpace)).is_err()
+    });
     disk.fill();
     command.send("\n");
     // Without machine state its node is only a row, for which there may be room.

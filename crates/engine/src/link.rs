@@ -276,8 +276,15 @@ impl Engine {
         Session::start(name, connection, order, io.input).await?.finish(&io.events).await
     }
 
-    pub(crate) async fn visit_held(&self, sandbox: &Sandbox, lock: Lock, order: Order, io: Io) -> Result<Value> {
-        self.store()?.write(|catalog| self.admit(catalog, &[sandbox]).and_then(|()| sandbox.save(catalog)))?;
+    pub(crate) async fn visit_held(
+        &self,
+        sandbox: &Sandbox,
+        lock: Lock,
+        order: Order,
+        io: Io,
+    ) -> Result<Value> {
+        self.store()?
+            .write(|catalog| self.admit(catalog, &[sandbox]).and_then(|()| sandbox.save(catalog)))?;
         let (connection, order) = (self.spawn(sandbox, lock)?, Order::Visit(order.into()));
         Session::start(&sandbox.name, connection, order, io.input).await?.finish(&io.events).await
     }

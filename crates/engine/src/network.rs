@@ -3,9 +3,7 @@
 use std::io::ErrorKind;
 use std::path::PathBuf;
 
-use marcot_api::{
-    Code, Error, Net, NetworkInfo, Networks, Options, Result, Timestamp, Update,
-};
+use marcot_api::{Code, Error, Net, NetworkInfo, Networks, Options, Result, Timestamp, Update};
 use marcot_gateway::{Config, Membership, Policy, PortSpec, Proxy, members, parse_dns};
 
 use crate::Engine;
@@ -27,8 +25,9 @@ pub(crate) fn mode(base: &Options, over: &Options) -> Option<Net> {
 /// What the options alone tell the gateway.
 pub(crate) fn config(options: &Options) -> Result<Config> {
     if options.network.as_deref() == Some("host") {
-        return Err(Error::invalid("a sandbox cannot share the host's network")
-            .hint("`--allow host:PORT` lets it reach the host as host.marcot.internal, and -p the host reach it"));
+        return Err(Error::invalid("a sandbox cannot share the host's network").hint(
+            "`--allow host:PORT` lets it reach the host as host.marcot.internal, and -p the host reach it",
+        ));
     }
     if options.max_connections == Some(0) {
         return Err(Error::invalid("--max-connections must be above 0").hint("`--net none` allows nothing"));
@@ -37,7 +36,9 @@ pub(crate) fn config(options: &Options) -> Result<Config> {
     let variable = |name: &str| std::env::var(name).ok();
     let proxy = match options.proxy.as_deref() {
         Some(NONE) => None,
-        Some(url) => Some(Proxy::new(url, &variable("no_proxy").or(variable("NO_PROXY")).unwrap_or_default())?),
+        Some(url) => {
+            Some(Proxy::new(url, &variable("no_proxy").or(variable("NO_PROXY")).unwrap_or_default())?)
+        }
         None if net == Net::None => None,
         None => Proxy::from_env(variable)?,
     };
@@ -113,7 +114,8 @@ impl Engine {
     pub(crate) fn create_network(&self, name: &str) -> Result<NetworkInfo> {
         marcot_store::check_name(name)?;
         if [NONE, "host"].contains(&name) {
-            return Err(Error::invalid(format!("`--network {name}` has a meaning of its own")).hint("choose another name"));
+            return Err(Error::invalid(format!("`--network {name}` has a meaning of its own"))
+                .hint("choose another name"));
         }
         self.home.make()?;
         fs_err::create_dir_all(self.networks_dir())?;
@@ -140,9 +142,12 @@ impl Engine {
     pub(crate) fn networks(&self) -> Result<Networks> {
         let sandboxes = self.sandboxes()?;
         let entries = fs_err::read_dir(self.networks_dir()).into_iter().flatten().flatten();
-        let mut names: Vec<_> = entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
+        let mut names: Vec<_> =
+            entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
         names.sort();
-        Ok(Networks { networks: names.iter().map(|name| self.network(name, &sandboxes)).collect::<Result<_>>()? })
+        Ok(Networks {
+            networks: names.iter().map(|name| self.network(name, &sandboxes)).collect::<Result<_>>()?,
+        })
     }
 
     pub(crate) fn remove_network(&self, name: &str) -> Result<()> {
@@ -168,7 +173,8 @@ mod tests {
     #[test]
     fn taking_the_last_rule_away_leaves_the_network_closed() {
         let mut options = overlay(Options::default(), allowing("example.com"));
-        remove(&mut options, &Update { remove_rules: vec!["example.com".into()], ..Update::default() }).unwrap();
+        remove(&mut options, &Update { remove_rules: vec!["example.com".into()], ..Update::default() })
+            .unwrap();
         assert_eq!((options.net, options.allow.len()), (Some(Net::Allowlist), 0));
     }
 

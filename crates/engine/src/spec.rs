@@ -104,21 +104,44 @@ pub(crate) fn files_only(what: &str) -> Error {
     .hint("use --backend vm")
 }
 
+/// Why the memory of a sandbox with these options cannot be saved, if it cannot.
+pub(crate) fn against_memory(options: &Options) -> Option<&'static str> {
+    let reasons = [
+        (!options.secret_files.is_empty(), "--secret-file puts a secret in its memory"),
+        (!options.mounts.is_empty(), "a live mount or a volume cannot be rolled back with its memory"),
+    ];
+    reasons.into_iter().find_map(|(holds, reason)| holds.then_some(reason))
+}
+
+/// Refuses `what`, unless a sandbox with these options can keep memory and processes.
+pub(crate) fn require_memory(options: &Options, what: &str) -> Result<()> {
+    if options.backend == Some(Backend::Namespace) {
+        return Err(files_only(what));
+    }
+    against_memory(options).map_or(Ok(()), |reason| {
+        Err(Error::new(
+            Code::Unsupported,
+            format!("{what} needs memory and processes, and this sandbox keeps files only: {reason}"),
+        )
+        .hint("do without the one or the other"))
+    })
+}
+
 /// Checks the options, and settles the backend and the kind of history.
 pub(crate) fn settle(options: &Options) -> Result<(Backend, History)> {
     let backend = options.backend.unwrap_or_default();
-    let history = match (backend, options.history) {
-        (Backend::Namespace, Some(History::Machine)) => return Err(files_only("--history machine")),
-        (_, Some(history)) => history,
-        (Backend::Vm, None) => History::Machine,
-        (Backend::Namespace, None) => History::Files,
+    let history = match options.history {
+        Some(History::Machine) => require_memory(options, "--history machine").map(|()| History::Machine)?,
+        Some(history) => history,
+        None if backend == Backend::Vm && against_memory(options).is_none() => History::Machine,
+        None => History::Files,
     };
-    if options.on_idle == Some(OnIdle::Suspend) && backend == Backend::Namespace {
-        return Err(files_only("--on-idle suspend"));
+    if options.on_idle == Some(OnIdle::Suspend) {
+        require_memory(options, "--on-idle suspend")?;
     }
     let suspends = options.on_expiry == Some(marcot_api::OnExpiry::Suspend);
-    if suspends && backend == Backend::Namespace {
-        return Err(files_only("--on-expiry suspend"));
+    if suspends {
+        require_memory(options, "--on-expiry suspend")?;
     }
     let require = |holds: bool, problem: &str| if holds { Ok(()) } else { Err(Error::invalid(problem)) };
     let recorded = history != History::Off;

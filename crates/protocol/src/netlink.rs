@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 
-use crate::net::{GATEWAY, GUEST, GUEST_MAC, INTERFACE, PREFIX_V4, PREFIX_V6};
+use crate::net::{GATEWAY, GUEST, GUEST_MAC, INTERFACE, MTU, PREFIX_V4, PREFIX_V6};
 
 // From Linux's `rtnetlink.h`, `if_link.h`, `if_addr.h` and `veth.h`.
 const NEW_LINK: u16 = 16;
@@ -85,18 +85,18 @@ impl Netlink {
     }
 
     /// Brings a device up, and returns its index.
-    pub fn raise(&self, name: &str, mac: [u8; 6], mtu: u32) -> io::Result<u32> {
+    pub fn raise(&self, name: &str, mac: [u8; 6]) -> io::Result<u32> {
         let index = rustix::net::netdevice::name_to_index(&self.0, name)?;
         // With no link-local address it asks for no router, and so is silent when idle. There may be no IPv6.
         let none = attribute(IPV6.into(), &attribute(ADDRESS_GENERATION, &[1]));
         let _ = self.ask(NEW_LINK, 0, &[&link(index, false), &attribute(LINK_FAMILIES, &none)]);
-        let settings = [attribute(LINK_ADDRESS, &mac), attribute(LINK_MTU, &mtu.to_ne_bytes())].concat();
+        let settings = [attribute(LINK_ADDRESS, &mac), attribute(LINK_MTU, &MTU.to_ne_bytes())].concat();
         self.ask(NEW_LINK, 0, &[&link(index, true), &settings]).map(|()| index)
     }
 
     /// Gives the guest's device its addresses and its routes.
-    pub fn configure_guest(&self, mtu: u32) -> io::Result<()> {
-        let index = self.raise(INTERFACE, GUEST_MAC, mtu)?;
+    pub fn configure_guest(&self) -> io::Result<()> {
+        let index = self.raise(INTERFACE, GUEST_MAC)?;
         let add = |own: IpAddr, prefix, router: IpAddr| {
             let ((family, own), (_, router)) = (parts(own), parts(router));
             let header = [[family, prefix, NO_DUPLICATE_CHECK, 0], index.to_ne_bytes()].concat();

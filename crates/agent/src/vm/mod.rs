@@ -24,7 +24,6 @@ use crate::workloads::Cgroups;
 const PORT_NAME: &str = "marcot";
 /// The port gets its name from the host some time after its driver has started.
 const PORT_PATIENCE: Duration = Duration::from_secs(30);
-const MTU: u32 = 1500;
 const OPEN_FILES: u64 = 1 << 20;
 const SYSCTLS: [(&str, &str); 5] = [
     // As in a Docker container, any user may ping, and listen on any port.
@@ -69,7 +68,7 @@ pub fn boot() -> Outcome<(OwnedFd, Machine)> {
     rustix::process::setrlimit(Resource::Nofile, files).context("raising the limit on open files")?;
     let network = Netlink::open().context("netlink")?;
     network.raise_loopback().context("bringing up the loopback interface")?;
-    network.configure_guest(MTU).context("bringing up the network")?;
+    network.configure_guest().context("bringing up the network")?;
     for (name, value) in SYSCTLS {
         tolerate(fs::write(format!("/proc/sys/{name}"), value).context(name));
     }

@@ -15,8 +15,6 @@ use super::checked;
 use super::process::Init;
 use super::userns::unshare;
 
-/// Frames never leave the host, so they may be as large as a packet can be.
-const MTU: u32 = 65520;
 const PEER: &str = "gateway";
 /// The kernel may grant less.
 const PACKET_BUFFER: usize = 8 << 20;
@@ -31,7 +29,7 @@ pub fn plug(init: &Init) -> Result<OwnedFd> {
             pair(init)
                 .map_err(|pair| io::Error::other(format!("no TAP device ({tap}), and no veth ({pair})")))
         })?;
-        guest.configure_guest(MTU).map(|()| end)
+        guest.configure_guest().map(|()| end)
     };
     plugged().map_err(|error: io::Error| {
         Error::new(Code::Unsupported, format!("cannot give the guest a network: {error}"))
@@ -43,7 +41,7 @@ fn tap() -> io::Result<OwnedFd> {
     let tap =
         rustix::fs::open("/dev/net/tun", OFlags::RDWR | OFlags::CLOEXEC | OFlags::NONBLOCK, Mode::empty())?;
     let flags = libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR;
-    // SAFETY: zeros are a valid `ifreq`, which the first request reads and writes. The others take a number.
+    // SAFETY: zeros are a valid `ifreq`, which the first request reads and writes. The second takes a number.
     unsafe {
         let mut request: libc::ifreq = std::mem::zeroed();
         for (slot, byte) in request.ifr_name.iter_mut().zip(INTERFACE.bytes()) {
@@ -51,7 +49,6 @@ fn tap() -> io::Result<OwnedFd> {
         }
         request.ifr_ifru.ifru_flags = flags.try_into().map_err(io::Error::other)?;
         checked(libc::ioctl(tap.as_raw_fd(), libc::TUNSETIFF, &raw mut request))?;
-        checked(libc::ioctl(tap.as_raw_fd(), libc::TUNSETOFFLOAD, libc::TUN_F_CSUM))?;
         // It goes with the namespace, later. Otherwise closing it would wait for the kernel.
         checked(libc::ioctl(tap.as_raw_fd(), libc::TUNSETPERSIST, 1))?;
     }
@@ -62,7 +59,7 @@ fn pair(init: &Init) -> io::Result<OwnedFd> {
     unshare(UnshareFlags::NEWNET)?;
     let ours = Netlink::open()?;
     ours.add_pair(PEER, init.pid.as_raw_nonzero().get())?;
-    let index = ours.raise(PEER, GATEWAY_MAC, MTU)?;
+    let index = ours.raise(PEER, GATEWAY_MAC)?;
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
     let socket = rustix::net::socket_with(AddressFamily::PACKET, SocketType::RAW, flags, None)?;
     rustix::net::sockopt::set_socket_recv_buffer_size(&socket, PACKET_BUFFER)?;

@@ -103,7 +103,12 @@ fn with_default_backend(mut options: Options) -> Result<Options> {
 
 /// What a fork onto `backend` takes over from its parent's options.
 fn inherited(parent: &Record, backend: Option<Backend>) -> Options {
-    let mut options = Options { backend: Some(parent.backend), hostname: None, ports: Vec::new(), ..parent.options.clone() };
+    let mut options = Options {
+        backend: Some(parent.backend),
+        hostname: None,
+        ports: Vec::new(),
+        ..parent.options.clone()
+    };
     if backend == Some(Backend::Namespace) {
         options.history = options.history.filter(|history| *history != History::Machine);
         options.on_idle = options.on_idle.filter(|action| *action != OnIdle::Suspend);
@@ -291,6 +296,11 @@ impl Engine {
         names: Vec<String>,
         events: &Events,
     ) -> Result<Vec<Tether>> {
+        if let (Some(reason), None, None | Some(Backend::Vm)) =
+            (spec::against_memory(&plan.options), plan.options.history, plan.options.backend)
+        {
+            events.notice(format!("this sandbox keeps file history only: {reason}"));
+        }
         let mut waiting = self.enrol(plan, names)?.into_iter().enumerate();
         let at_once = if waiting.len() == 1 {
             1
@@ -349,6 +359,11 @@ impl Engine {
     /// whatever dies from here on leaves no name taken.
     fn enrol(&self, plan: &Plan, names: Vec<String>) -> Result<Vec<(Sandbox, Lock)>> {
         let (backend, history) = spec::settle(&plan.options)?;
+        plan.options
+            .network
+            .iter()
+            .filter(|name| *name != crate::network::NONE)
+            .try_for_each(|name| self.network_dir(name).map(drop))?;
         let mut places = Vec::new();
         let enrolled = (|| {
             while places.len() < names.len() {
@@ -388,7 +403,7 @@ impl Engine {
                         options: Options {
                             backend: Some(backend),
                             secret_values: Default::default(),
-                            ..plan.options.clone()
+                            ..spec::overlay(Options::default(), plan.options.clone())
                         },
                         machine_id: random_hex::<16>(),
                         created: Timestamp::now(),

@@ -13,7 +13,12 @@ use crate::{Engine, lifecycle};
 /// What is logged, and then the connections that are still open.
 async fn so_far(sandbox: &Sandbox, log: &mut Tail<EgressEntry>, events: &Events) -> Vec<EgressEntry> {
     let ask = async {
-        let session = Session::start(&sandbox.name, connect(sandbox).await?, Order::OpenConnections, Io::step(events).input);
+        let session = Session::start(
+            &sandbox.name,
+            connect(sandbox).await?,
+            Order::OpenConnections,
+            Io::step(events).input,
+        );
         session.await.ok()?.finish(events).await.and_then(typed::<Vec<EgressEntry>>).ok()
     };
     let mut open = ask.await.unwrap_or_default();

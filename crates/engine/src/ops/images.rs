@@ -49,6 +49,7 @@ impl Engine {
     fn commit(&self, images: &Images, request: &Commit) -> Result<ImageInfo> {
         let batch = self.store()?.begin()?;
         let node = self.node(&request.reference)?;
+        self.require_free(&node)?;
         let base = Image::load(&batch, node.image)?;
         let maker = self.stored(&node.sandbox)?.filter(|sandbox| sandbox.record.config == base.config);
         let config = maker.map_or_else(|| base.config.clone(), |sandbox| sandbox.image_config());

@@ -5,9 +5,11 @@ pub(crate) mod create;
 mod delivery;
 pub(crate) mod describe;
 mod doctor;
+mod egress;
 mod exec;
 mod images;
 mod logs;
+mod quarantine;
 mod read;
 mod refs;
 mod trials;
@@ -44,10 +46,16 @@ impl Engine {
             R::Detach(it) => json(self.detach(&it.sandbox).map(done)),
             R::Logs(it) => json(self.logs(it, events).await.map(done)),
             R::Events(it) => json(self.events(it, events).await.map(done)),
+            R::Inspect(it) => json(self.go_on_with_quarantine(&it.sandbox, events).await),
+            R::Quarantine(it) => json(self.quarantine(it, events).await),
+            R::QuarantineRelease(it) => json(self.release(&it.sandbox, events).await),
+            R::Egress(it) => json(self.egress(it, events).await.map(done)),
+            R::EgressAllowlist(it) => json(self.allowlist(it, events).await),
             R::Doctor(_) => json(self.doctor(events).await),
             R::Snapshot(it) => json(self.snapshot(it, io).await),
 
             R::Pause(ref it) => self.ask_live(&it.sandbox.clone(), request, events).await,
+            R::ListPorts(ref it) => self.ask_live(&it.sandbox.clone(), request, events).await,
             R::Stats(ref it) => self.ask_live(&it.sandbox.clone(), request, events).await,
             R::Resume(marcot_api::Resume { ref sandbox })
             | R::Connect(marcot_api::Connect { ref sandbox, .. })
@@ -90,7 +98,9 @@ impl Engine {
         let (done, events) = (|()| Done {}, &io.events);
         match request {
             R::List(it) => json(self.list(&it)),
-            R::Inspect(it) => json(self.sandbox(&it.sandbox).map(|sandbox| sandbox.info())),
+            R::NetworkCreate(it) => json(self.create_network(&it.name)),
+            R::NetworkList(_) => json(self.networks()),
+            R::NetworkRemove(it) => json(self.remove_network(&it.name).map(done)),
             R::Log(it) => json(self.log(&it)),
             R::Show(it) => json(self.show(&it)),
             R::Cat(it) => json(self.cat(&it, events).map(done)),

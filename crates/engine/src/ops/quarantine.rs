@@ -38,8 +38,11 @@ impl Engine {
     pub(crate) fn require_free(&self, node: &Node) -> Result<()> {
         self.stored(&node.sandbox)?.map_or(Ok(()), |maker| maker.require_free())?;
         if node.facts.kind == NodeKind::Evidence {
-            return Err(Error::new(Code::Quarantined, format!("node {} is a quarantine's evidence", short(node.id)))
-                .hint("it can be read with `marcot diff`, `cat` and `export`, but not started"));
+            return Err(Error::new(
+                Code::Quarantined,
+                format!("node {} is a quarantine's evidence", short(node.id)),
+            )
+            .hint("it can be read with `marcot diff`, `cat` and `export`, but not started"));
         }
         Ok(())
     }
@@ -49,8 +52,10 @@ impl Engine {
         if request.reason.trim().is_empty() {
             return Err(Error::invalid("a quarantine needs a reason").hint("give one with --reason"));
         }
+        self.detach(name)?;
         loop {
-            let Asked::AtRest(mut sandbox, _lock) = self.insist(name, request.clone().into(), events).await? else {
+            let Asked::AtRest(mut sandbox, _lock) = self.insist(name, request.clone().into(), events).await?
+            else {
                 continue;
             };
             if sandbox.record.quarantine.is_none() {
@@ -67,7 +72,8 @@ impl Engine {
     pub(super) async fn go_on_with_quarantine(&self, name: &str, events: &Events) -> Result<SandboxInfo> {
         let mut has_visited = false;
         loop {
-            let is_unfinished = |it: &Sandbox| it.record.quarantine.as_ref().is_some_and(|it| it.evidence.is_none());
+            let is_unfinished =
+                |it: &Sandbox| it.record.quarantine.as_ref().is_some_and(|it| it.evidence.is_none());
             let seen = self.sandbox(name)?;
             if !is_unfinished(&seen) {
                 return Ok(seen.info());
@@ -83,9 +89,15 @@ impl Engine {
             sandbox.record.layer = if has_layer { Layer::Kept } else { Layer::None };
             sandbox.record.enter(State::Stopped, Some("quarantined".into()));
             let head = self.store()?.read(|catalog| catalog.node(sandbox.head))?;
-            if has_layer && head.facts.kind != NodeKind::Evidence && !std::mem::replace(&mut has_visited, true) {
+            if has_layer
+                && head.facts.kind != NodeKind::Evidence
+                && !std::mem::replace(&mut has_visited, true)
+            {
                 if let Err(error) = self.visit_held(&sandbox, lock, Order::Evidence, Io::step(events)).await {
-                    events.notice(format!("the evidence lacks what changed after node {}: {error}", short(head.id)));
+                    events.notice(format!(
+                        "the evidence lacks what changed after node {}: {error}",
+                        short(head.id)
+                    ));
                 }
                 continue;
             }
@@ -101,7 +113,14 @@ impl Engine {
             if head.facts.kind != NodeKind::Evidence {
                 let message = Some(quarantine.reason.clone());
                 let facts = NodeFacts { message, ..new_facts(NodeKind::Evidence, &sandbox.name) };
-                let node = NewNode { parents: vec![id], tree, image, machine: None, sandbox: sandbox.id.clone(), facts };
+                let node = NewNode {
+                    parents: vec![id],
+                    tree,
+                    image,
+                    machine: None,
+                    sandbox: sandbox.id.clone(),
+                    facts,
+                };
                 id = catalog.add_node(node)?.id;
                 catalog.set_head(&sandbox.id, id)?;
             }
@@ -117,7 +136,8 @@ impl Engine {
         let (mut sandbox, _lock) = match self.claim(name).await? {
             Found::Held(sandbox, lock) if sandbox.record.quarantine.is_some() => (sandbox, lock),
             Found::Live(sandbox) if sandbox.record.quarantine.is_some() => {
-                return Err(Error::new(Code::Busy, format!("{name} is still being stopped")).hint("try again in a moment"));
+                return Err(Error::new(Code::Busy, format!("{name} is still being stopped"))
+                    .hint("try again in a moment"));
             }
             _ => return Err(Error::new(Code::InvalidState, format!("sandbox {name} is not in quarantine"))),
         };

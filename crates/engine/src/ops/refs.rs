@@ -28,7 +28,9 @@ impl Engine {
     }
 
     pub(super) fn delete_node(&self, reference: &str) -> Result<()> {
-        self.store()?.write(|catalog| catalog.delete_node(catalog.resolve(reference)?))
+        let node = self.node(reference)?;
+        self.stored(&node.sandbox)?.map_or(Ok(()), |maker| maker.require_free())?;
+        self.store()?.write(|catalog| catalog.delete_node(node.id))
     }
 
     pub(super) async fn snapshot(&self, request: Snapshot, io: Io) -> Result<marcot_api::Node> {
@@ -59,8 +61,8 @@ impl Engine {
                 .blocking(move |engine| engine.store()?.sync().and_then(|()| engine.describe(&node)))
                 .await;
         }
-        if request.machine && self.sandbox(&name)?.record.backend != marcot_api::Backend::Vm {
-            return Err(spec::files_only("snapshot --machine"));
+        if request.machine {
+            spec::require_memory(&self.sandbox(&name)?.record.options, "snapshot --machine")?;
         }
         typed(self.visit(&name, Order::Api(Request::Snapshot(request)), io).await?)
     }

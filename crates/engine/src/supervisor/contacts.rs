@@ -43,10 +43,12 @@ impl Contacts {
         let detail = entry.detail.as_ref().filter(|_| entry.kind == EgressKind::Http);
         let (kind, verdict, port) = (entry.kind, entry.verdict, entry.port);
         let detail = detail.map(|text| text.chars().take(MAX_DETAIL).collect());
-        let mut new = Contact { kind, verdict, host: host(entry), port, detail, count: 0, sent: 0, received: 0 };
+        let mut new =
+            Contact { kind, verdict, host: host(entry), port, detail, count: 0, sent: 0, received: 0 };
         let place = |pending: &[Contact], new: &Contact| {
             let is_same = |it: &Contact| {
-                (it.kind, it.verdict, it.port, &it.host, &it.detail) == (kind, verdict, new.port, &new.host, &new.detail)
+                (it.kind, it.verdict, it.port, &it.host, &it.detail)
+                    == (kind, verdict, new.port, &new.host, &new.detail)
             };
             pending.iter().position(is_same)
         };
@@ -67,7 +69,8 @@ impl Contacts {
         let port = entry.port.filter(|_| entry.kind != EgressKind::Dns);
         let port = port.map(|port| format!(" port {port}")).unwrap_or_default();
         let why = entry.detail.as_ref().map(|why| format!(": {why}")).unwrap_or_default();
-        let remedy = entry.rule.as_ref().map(|rule| format!("; `--allow {rule}` allows it")).unwrap_or_default();
+        let remedy =
+            entry.rule.as_ref().map(|rule| format!("; `--allow {rule}` allows it")).unwrap_or_default();
         let text = format!("the network's rules denied {}{port}{why}{remedy}", host(entry));
         self.denials.retain(|(_, known)| *known != text);
         self.denials.push_back((Timestamp::now(), text));

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use marcot_api::{Backend, Error, LifecycleKind, NodeKind, Result, SandboxInfo, Signal, State};
+use marcot_api::{Error, LifecycleKind, NodeKind, Result, SandboxInfo, Signal, State};
 use marcot_protocol::Request;
 use tokio::time::{sleep, timeout};
 
@@ -122,6 +122,8 @@ impl Supervisor {
             pressure.spawn(async move { this.give_up_after(PATIENCE).await });
         }
 
+        let is_held = self.sandbox().record.quarantine.is_some() && !self.visiting;
+        let ending = if is_held && !matches!(ending, Ending::Crash(_)) { Ending::Kill } else { ending };
         let Record { disposable, layer, .. } = self.sandbox().record;
         let purge = matches!(ending, Ending::Remove { purge: true });
         let removed = disposable || matches!(ending, Ending::Remove { .. } | Ending::Discard);
@@ -155,6 +157,7 @@ impl Supervisor {
         if let Some(machine) = self.retire() {
             machine.agent().close("the sandbox has ended");
         }
+        self.network.gateway.cut();
         let settled = self.settle(&rest, removed.then_some(purge)).await;
         self.ended.send_replace(true);
         settled.map(|()| rest.warning)
@@ -203,10 +206,13 @@ impl Supervisor {
     /// Shuts the guest down, after a last capture if one is wanted.
     async fn halt(&self, capture: bool, keep: bool) -> Rest {
         let (mut layer, mut warning) = (Layer::Kept, None);
+        let is_recorded = {
+            let record = &self.sandbox().record;
+            record.is_automatic() && record.quarantine.is_none()
+        };
         // With nothing to capture or keep, a capture that is under way need not be waited for.
         let mut timeline = if capture || keep { Some(self.timeline.lock().await) } else { None };
-        if let Some(timeline) = timeline.as_mut().filter(|_| capture && self.sandbox().record.is_automatic())
-        {
+        if let Some(timeline) = timeline.as_mut().filter(|_| capture && is_recorded) {
             let depth = if keep { Depth::Usual } else { Depth::Files };
             match self.record(timeline, Note { depth, ..Note::changes() }).await {
                 Ok(_) => layer = Layer::Captured(timeline.seen),
@@ -225,9 +231,7 @@ impl Supervisor {
     }
 
     async fn suspend(&self) -> Result<Rest> {
-        if self.sandbox().record.backend != Backend::Vm {
-            return Err(spec::files_only("suspend"));
-        }
+        spec::require_memory(&self.sandbox().record.options, "suspend")?;
         let state = self.sandbox().allow(Trigger::Suspend)?;
         self.resume().await?;
         let mut timeline = self.timeline.lock().await;

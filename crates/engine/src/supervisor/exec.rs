@@ -69,7 +69,9 @@ impl Supervisor {
             };
         }
         // A repeated request sends its stdin again from the start, which the command must not read twice.
+        let events = io.events.clone();
         let followed = self.follow(reader, io, is_new).await;
+        super::locked(&self.network.contacts).denials_since(job.started).for_each(|text| events.notice(text));
         if is_new {
             job.foreground.store(false, Ordering::Relaxed);
         }

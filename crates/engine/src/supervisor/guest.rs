@@ -75,6 +75,7 @@ impl Supervisor {
     async fn start_up(self: &Arc<Self>, events: &Events) -> Result<()> {
         let mut timeline = self.timeline.lock().await;
         let sandbox = self.sandbox().clone();
+        self.configure_network(&sandbox)?;
         let (head, record) = (timeline.head.clone(), &sandbox.record);
         let (fresh, kept) = (
             Origin::new(Start::Fresh, head.tree),
@@ -130,7 +131,7 @@ impl Supervisor {
             format!("{} had crashed, and goes on from node {}: {lost}", sandbox.name, short(head.id))
         });
         loss.iter().for_each(|loss| events.notice(loss));
-        if !origin.known && record.is_automatic() {
+        if !origin.known && record.is_automatic() && record.quarantine.is_none() {
             self.record_or_warn(&mut timeline, Note::changes()).await;
         }
         if !self.visiting {
@@ -149,6 +150,10 @@ impl Supervisor {
         events: &Events,
     ) -> Result<()> {
         let (sandbox, log) = (self.sandbox().clone(), self.log.clone());
+        let sandbox = match sandbox.record.quarantine {
+            Some(_) if self.visiting => sandbox.for_evidence(),
+            _ => sandbox.require_free().map(|()| sandbox)?,
+        };
         let (report, is_first) = (events.reporter(), timeline.generation == 0);
         let launch = Launch {
             dir: sandbox.dir.guest(),
@@ -168,18 +173,19 @@ impl Supervisor {
             }),
         };
         let machine = marcot_backend::launch(sandbox.record.backend, &self.host, launch).await?;
+        self.plug(&*machine).await?;
         timeline.restart(origin);
         if let Some(old) = self.retire() {
             old.agent().close("the sandbox went to another node");
         }
-        *locked(&self.guest) = Some(Guest { _tasks: self.attend(&machine), machine });
+        *locked(&self.guest) = Some(Guest { _tasks: self.attend(&machine, origin.start), machine });
         if let Start::Machine(_) = origin.start {
             self.revive_jobs(timeline).await?;
         }
         Ok(())
     }
 
-    fn attend(self: &Arc<Self>, machine: &Arc<dyn Machine>) -> JoinSet<()> {
+    fn attend(self: &Arc<Self>, machine: &Arc<dyn Machine>, start: Start) -> JoinSet<()> {
         let mut tasks = JoinSet::new();
         let (this, watched) = (self.clone(), machine.clone());
         tasks.spawn(async move {
@@ -192,6 +198,9 @@ impl Supervisor {
             };
             this.end_soon(Ending::Crash(how));
         });
+        if !self.visiting {
+            tasks.spawn(self.clone().stay_plugged(machine.clone(), start));
+        }
         let record = &self.sandbox().record;
         if record.is_automatic() && !self.visiting {
             tasks.spawn(self.clone().capture_when_quiet(machine.clone()));

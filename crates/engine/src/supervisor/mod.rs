@@ -1,6 +1,7 @@
 //! The process that owns one live sandbox: its guest, its jobs and its head.
 
 mod connect;
+mod contacts;
 mod ending;
 mod exec;
 mod files;
@@ -10,8 +11,10 @@ mod input;
 mod job;
 mod ledger;
 mod moves;
+mod network;
 mod output;
 mod process;
+mod quarantine;
 mod serve;
 mod timeline;
 mod timers;
@@ -48,6 +51,7 @@ struct Supervisor {
     /// Held for each capture, each move of the head and each start of a job, which puts them in one order.
     timeline: tokio::sync::Mutex<Timeline>,
     jobs: Jobs,
+    network: network::Network,
     presence: Presence,
     started: Instant,
     /// The guest runs for one order only, and the sandbox counts as stopped.
@@ -67,8 +71,10 @@ impl Supervisor {
     fn new(engine: Engine, sandbox: Sandbox, lock: Lock, visiting: bool) -> Result<Arc<Supervisor>> {
         let host = engine.host()?;
         let head = host.store.read(|catalog| catalog.node(sandbox.head))?;
+        let log = Arc::new(Logbook::new(&sandbox));
         Ok(Arc::new(Supervisor {
-            log: Arc::new(Logbook::new(&sandbox)),
+            network: network::Network::new(log.clone())?,
+            log,
             timeline: Timeline::at(head).into(),
             jobs: Jobs::load(&sandbox),
             sandbox: sandbox.into(),
@@ -107,7 +113,9 @@ impl Supervisor {
 
     /// Fails unless the guest can be used now.
     fn usable(&self) -> Result<()> {
-        if self.visiting { Ok(()) } else { self.sandbox().allow(Trigger::Use).map(drop) }
+        let sandbox = self.sandbox();
+        sandbox.require_free()?;
+        if self.visiting { Ok(()) } else { sandbox.allow(Trigger::Use).map(drop) }
     }
 
     async fn until_ended(&self) {

@@ -1,11 +1,12 @@
 //! Moves the head, and the guest with it.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use marcot_api::{
-    Backend, Checkout, Code, Error, Guard, History, LifecycleKind, Merge, Moved, NodeKind, Processes, Redo,
-    Restore, Result, Revert, Signal, Undo,
+    Backend, Checkout, Code, Contact, EgressKind, EgressVerdict, Error, Guard, History, LifecycleKind, Merge,
+    Moved, NodeKind, Processes, Redo, Restore, Result, Revert, Signal, Undo,
 };
 use marcot_backend::Start;
 use marcot_store::{Batch, Node, NodeId, Store, TreeId};
@@ -37,6 +38,17 @@ fn lineage(store: &Store, from: Node) -> impl Iterator<Item = Result<(Node, Node
             (node, parent)
         }))
     })
+}
+
+/// Says what a node did that no undo takes back.
+fn beyond_undo(node: &Node) -> Option<String> {
+    const NAMED: usize = 5;
+    let reached = |it: &&Contact| it.verdict == EgressVerdict::Allowed && it.kind != EgressKind::Dns;
+    let hosts: BTreeSet<_> = node.facts.requests.iter().filter(reached).map(|it| &*it.host).collect();
+    let more = if hosts.len() > NAMED { " and more" } else { "" };
+    let (id, hosts) = (short(node.id), Vec::from_iter(hosts.into_iter().take(NAMED)).join(", "));
+    (!hosts.is_empty())
+        .then(|| format!("node {id} reached the network ({hosts}{more}), and no undo takes that back"))
 }
 
 /// A move that has begun: the head holds all that the guest had.
@@ -135,7 +147,11 @@ impl Supervisor {
         };
         let mut redo = self.redo_stack()?;
         redo.push(departure.back);
-        self.travel(departure, Way { target, processes: request.processes, redo, passed }, events).await
+        let beyond: Vec<_> = passed.iter().filter_map(beyond_undo).collect();
+        let way = Way { target, processes: request.processes, redo, passed };
+        let moved = self.travel(departure, way, events).await?;
+        beyond.into_iter().for_each(|text| events.notice(text));
+        Ok(moved)
     }
 
     pub(super) async fn redo(self: &Arc<Self>, request: Redo, events: &Events) -> Result<Moved> {
@@ -177,6 +193,7 @@ impl Supervisor {
         let Way { target, processes, redo, passed } = way;
         let sandbox = self.sandbox().clone();
         crate::ops::describe::require_runnable(target)?;
+        self.engine.require_free(target)?;
         let lease = self.store().begin()?;
         let image = (target.image != timeline.head.image)
             .then(|| crate::ops::create::root_of(&lease, target.image))
@@ -288,6 +305,7 @@ impl Supervisor {
 
     pub(super) async fn restore(&self, request: Restore) -> Result<Moved> {
         let source = self.node(&request.source)?;
+        self.engine.require_free(&source)?;
         let paths: Vec<_> =
             request.paths.iter().map(|path| tree_path(&self.sandbox().absolute(&path.0))).collect();
         if paths.is_empty() {
@@ -321,6 +339,7 @@ impl Supervisor {
 
     pub(super) async fn merge(&self, request: Merge) -> Result<Moved> {
         let theirs = self.node(&request.reference)?;
+        self.engine.require_free(&theirs)?;
         let (message, merged, image) =
             (format!("merge {}", request.reference), theirs.id, self.sandbox().record.image_tree);
         self.edit(&request.guard, message, Some(merged), move |batch, head| {

@@ -106,12 +106,14 @@ impl Supervisor {
         let reset = async {
             if let Start::Machine(_) = start {
                 tokio::time::sleep(STALE_AFTER).await;
-                let asked = agent::call::<Vec<(u16, SocketAddr)>>(machine.agent(), &Request::Connections).await;
+                let asked =
+                    agent::call::<Vec<(u16, SocketAddr)>>(machine.agent(), &Request::Connections).await;
                 self.network.gateway.reset(asked.unwrap_or_default());
             }
         };
         let follow = async {
-            while machine.link().await.and_then(|link| self.network.attach(link, Connections::Keep)).is_ok() {}
+            while machine.link().await.and_then(|link| self.network.attach(link, Connections::Keep)).is_ok() {
+            }
         };
         tokio::join!(reset, follow);
     }

@@ -147,6 +147,7 @@ impl Supervisor {
         if let Ok(Message::Order(order)) = message
             && let Order::Keep { disposable } = *order
         {
+            let disposable = disposable && self.sandbox().record.quarantine.is_none();
             let unchanged = self.sandbox().record.disposable == disposable;
             let kept = if unchanged { Ok(()) } else { self.amend(|record| record.disposable = disposable) };
             let failed = kept.is_err();

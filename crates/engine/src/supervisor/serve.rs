@@ -75,12 +75,17 @@ impl Supervisor {
 
     pub(super) async fn perform(self: Arc<Self>, order: Order, io: Io) -> Result<Value> {
         use Request as R;
-        let only_looks = matches!(order, Order::Api(R::Stats(_) | R::Wait(_) | R::Jobs(_)));
+        let only_looks = matches!(
+            order,
+            Order::Api(R::Stats(_) | R::Wait(_) | R::Jobs(_) | R::ListPorts(_)) | Order::OpenConnections
+        );
         let _present = (!only_looks).then(|| self.presence.enter());
         let request = match order {
             Order::Api(request) => request,
             Order::Main { exec, remove } => return json(self.exec(exec, Role::Main { remove }, io).await),
             Order::Capture { machine } => return json(self.capture_for_fork(machine).await),
+            Order::Evidence => return json(self.capture_evidence().await),
+            Order::OpenConnections => return json(Ok(self.network.gateway.open_connections())),
             other => return Err(Error::internal(format_args!("{other:?} is out of place"))),
         };
         let done = |()| Done {};
@@ -96,6 +101,8 @@ impl Supervisor {
             R::Pause(_) => json(self.pause().await),
             R::Resume(_) => json(self.resume().await),
             R::Update(it) => json(self.update(it)),
+            R::Quarantine(it) => json(self.quarantine(it.reason, &io.events).await.map(done)),
+            R::ListPorts(_) => json(Ok(marcot_api::Ports { ports: self.network.gateway.ports() })),
             R::Wait(_) => json(self.wait(&io).await),
             R::Stats(_) => json(self.stats().await),
 
@@ -127,8 +134,11 @@ impl Supervisor {
     }
 
     fn update(&self, update: Update) -> Result<SandboxInfo> {
-        let mut sandbox = self.sandbox().clone();
+        let before = self.sandbox().clone();
+        let mut sandbox = before.clone();
         sandbox.update(update)?;
+        self.configure_network(&sandbox).inspect_err(|_| drop(self.configure_network(&before)))?;
+        self.engine.leave_network(&before, sandbox.record.options.network.as_ref());
         self.amend(|record| *record = sandbox.record)?;
         self.log.event(LifecycleKind::Updated, "");
         self.updated.notify_one();
@@ -175,7 +185,7 @@ impl Supervisor {
             disk_limit: sandbox.record.options.disk.or(size_in_guest.map(|size| Size(size.min(1 << 60)))),
             jobs: u32::try_from(self.jobs.running().len()).unwrap_or(u32::MAX),
             uptime: Span(self.started.elapsed()),
-            traffic: Default::default(),
+            traffic: self.network.gateway.stats(),
         })
     }
 }

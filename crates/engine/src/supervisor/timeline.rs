@@ -9,8 +9,8 @@ use marcot_backend::{Capture, Machine, Start, agent};
 use marcot_protocol::Request;
 use marcot_store::{Batch, Hash, NewNode, Node, NodeId, TreeId};
 
-use super::Supervisor;
 use super::guest::Origin;
+use super::{Supervisor, locked};
 use crate::ops::describe::{new_facts, summarize};
 
 /// The pin on [`Timeline::seen`], for when that is no node's tree.
@@ -94,7 +94,9 @@ impl Supervisor {
     /// Whether this sandbox's nodes hold machine state unless told otherwise.
     pub(super) fn keeps_machine(&self) -> bool {
         let record = &self.sandbox().record;
-        record.backend == Backend::Vm && matches!(record.history, History::Machine | History::Manual)
+        record.backend == Backend::Vm
+            && matches!(record.history, History::Machine | History::Manual)
+            && crate::spec::against_memory(&record.options).is_none()
     }
 
     pub(super) fn require_history(&self) -> Result<()> {
@@ -103,6 +105,9 @@ impl Supervisor {
 
     /// Captures the guest, and makes the new node the head. `None` means that there was nothing to record.
     pub(super) async fn record(&self, timeline: &mut Timeline, note: Note) -> Result<Option<Node>> {
+        if note.kind == NodeKind::Evidence {
+            return self.try_record(timeline, &note, Size(u64::MAX)).await;
+        }
         self.require_history()?;
         if timeline.untouched && !note.always {
             return Ok(None);
@@ -172,6 +177,7 @@ impl Supervisor {
         })?;
         (timeline.head, timeline.seen, timeline.stale) = (node.clone(), tree, false);
         self.sandbox().head = node.id;
+        locked(&self.network.contacts).clear();
         self.published.notify_one();
         Ok(Some(node))
     }
@@ -189,7 +195,10 @@ impl Supervisor {
             (&[job], _) | ([], [job]) => Some(job.id.clone()),
             _ => None,
         };
+        let open = self.network.gateway.open_connections();
+        let requests = locked(&self.network.contacts).pending(&open);
         Ok(NodeFacts {
+            requests,
             command: note.command.clone(),
             job: note.job.clone().or(author),
             exit_code: note.exit_code,
