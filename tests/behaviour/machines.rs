@@ -15,6 +15,7 @@ cases! {
         hooks_run_after_every_restore,
         an_idle_sandbox_is_suspended_and_wakes_at_the_next_use,
         machine_state_travels_when_trusted_and_is_refused_where_it_does_not_fit,
+        machine_state_outlives_the_build_that_saved_it,
         retention_drops_machine_state_before_files;
 }
 
@@ -214,6 +215,30 @@ fn machine_state_travels_when_trusted_and_is_refused_where_it_does_not_fit(t: &W
     asleep.verb("kill").ok();
     asleep.verb("start").ok();
     assert_eq!(asleep.sh("cat file"), "kept\n");
+}
+
+fn machine_state_outlives_the_build_that_saved_it(t: &World) {
+    t.use_own_home("home");
+    let (running, asleep) = (t.sandbox(), t.sandbox());
+    let [node, _] = [&running, &asleep].map(|sb| {
+        start_adder(sb);
+        sb.node(&adding(5))
+    });
+    asleep.verb("suspend").ok();
+    // Another build, with another agent and so with other templates.
+    t.marcot("").in_shell("LC_ALL=C sed s/marcot-agent/marcot-newer/g $0 > newer; chmod +x newer").ok();
+    let newer = |words: &str| t.host(t.dir.join("newer"), words).env("MARCOT_HOME", t.home());
+    assert_eq!(newer("run builtin:busybox cat /proc/1/comm").ok(), "marcot-newer\n");
+    newer("gc --caches").ok();
+
+    let fork = t.name();
+    newer(&format!("fork {node} --name {fork}")).ok();
+    newer(&format!("resume {asleep}")).ok();
+    newer(&format!("checkout {running} {node}")).ok();
+    for name in [&fork, &asleep.name, &running.name] {
+        let script = format!("{}; cat /proc/1/comm", adding(1));
+        assert_eq!(newer(&format!("exec {name} -- sh -c")).arg(script).ok(), "6\nmarcot-agent\n");
+    }
 }
 
 fn retention_drops_machine_state_before_files(t: &World) {

@@ -22,6 +22,7 @@ mod limits;
 mod logs;
 mod machines;
 mod models;
+mod quarantine;
 mod reading;
 mod storage;
 mod terminal;
@@ -45,6 +46,7 @@ fn main() -> std::process::ExitCode {
         logs::CASES,
         machines::CASES,
         models::CASES,
+        quarantine::CASES,
         reading::CASES,
         storage::CASES,
         terminal::CASES,

@@ -104,6 +104,21 @@ pub struct Case {
     pub body: fn(&World),
 }
 
+impl Case {
+    /// Each with whether it needs root. `MARCOT_RESTORE_ALL` adds the restored mode wherever there is `vm`.
+    fn modes(&self) -> Vec<(Mode, bool)> {
+        let listed = self.modes.iter().flat_map(|set| set.list.iter().map(|&mode| (mode, set.needs_root)));
+        let mut modes: Vec<_> = listed.collect();
+        let find = |wanted| modes.iter().find(|(mode, _)| *mode == wanted).copied();
+        if let (Some((_, needs_root)), None) = (find(Mode::Vm), find(Mode::Restored))
+            && std::env::var_os("MARCOT_RESTORE_ALL").is_some()
+        {
+            modes.push((Mode::Restored, needs_root));
+        }
+        modes
+    }
+}
+
 /// Defines a module's `CASES` from lines of the form `[MODES, …] test, …;`.
 macro_rules! cases {
     ($($modes:tt $($test:ident),+;)+) => {
@@ -171,9 +186,7 @@ pub fn main(modules: &[&'static [Case]]) -> ExitCode {
     }));
     let mut trials = Vec::new();
     for case in modules.iter().copied().flatten() {
-        for (mode, needs_root) in
-            case.modes.iter().flat_map(|set| set.list.iter().map(|&mode| (mode, set.needs_root)))
-        {
+        for (mode, needs_root) in case.modes() {
             let name =
                 format!("{}::{}::{}", mode.name(), case.module.trim_start_matches("behaviour::"), case.name);
             let needs_root = needs_root || USERS.list.contains(&mode);

@@ -6,7 +6,9 @@ use std::rc::Rc;
 
 use super::command::Words;
 use super::process::Process;
-use super::{Cmd, JobInfo, JobList, Mode, Node, Nodes, SandboxInfo, State, World, eventually, plain};
+use super::{
+    Cmd, History, JobInfo, JobList, Mode, Node, Nodes, SandboxInfo, State, Usage, World, eventually, plain,
+};
 
 /// It prints as its name.
 pub struct Sandbox<'a> {
@@ -37,19 +39,31 @@ impl<'a> Sandbox<'a> {
     #[track_caller]
     pub fn step(&self, words: impl Words) -> Cmd {
         let step = self.steps.replace(self.steps.get() + 1);
-        let is_quiet = || Rc::strong_count(&self.in_flight) == 1 && self.info().state == State::Running;
-        if self.world.mode == Mode::Restored && step > 0 && is_quiet() {
-            if step % 2 == 1 {
-                let node: Node = self.verb("snapshot --machine").data();
-                self.verb("checkout").arg(node.id).ok();
-            } else {
-                self.verb("suspend").ok();
-                self.verb("resume").ok();
-            }
+        if self.world.mode == Mode::Restored && step > 0 && Rc::strong_count(&self.in_flight) == 1 {
+            self.restore(step);
         }
         let mut command = self.world.marcot(words);
         command.token = Some(self.in_flight.clone());
         command
+    }
+
+    /// Replaces the guest with a restore of its checkpoint, if it runs and may have one.
+    #[track_caller]
+    fn restore(&self, step: u32) {
+        let Ok(info) = self.verb("inspect").json().run().reply::<SandboxInfo>() else { return };
+        if (info.state, info.history) != (State::Running, History::Machine) {
+            return;
+        }
+        // The last step's own checkpoint is all there is of an idle guest, and adds no node to its history.
+        if self.verb("stats").data::<Usage>().processes == 0 && self.world.node(&info.head).machine {
+            self.verb("checkout").arg(info.head).ok();
+        } else if step % 2 == 1 {
+            let node: Node = self.verb("snapshot").data();
+            self.verb("checkout").arg(node.id).ok();
+        } else {
+            self.verb("suspend").ok();
+            self.verb("resume").ok();
+        }
     }
 
     /// `marcot exec FLAGS NAME -- ARGV`.

@@ -179,7 +179,12 @@ impl World {
         } else if self.home().join("sandboxes").exists() {
             for name in self.sandboxes() {
                 // One that `run` made may be going by itself.
-                let removal = self.marcot(["rm", "-f", &name]).json().run().reply::<Done>();
+                let remove = || self.marcot(["rm", "-f", &name]).json().run().reply::<Done>();
+                let mut removal = remove();
+                if removal.as_ref().is_err_and(|error| error.code == Code::Quarantined) {
+                    self.marcot(["quarantine", &name, "--release"]).ok();
+                    removal = remove();
+                }
                 assert!(matches!(removal, Ok(_) | Err(Error { code: Code::NotFound, .. })), "{removal:?}");
             }
         }
