@@ -16,6 +16,8 @@ mod output;
 mod process;
 mod quarantine;
 mod serve;
+pub(crate) mod services;
+mod sync;
 mod timeline;
 mod timers;
 mod undo;
