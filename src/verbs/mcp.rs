@@ -25,7 +25,8 @@ pub struct Mcp {
 
 impl Mcp {
     pub async fn run(self, session: &Session<'_>) -> Result<Status> {
-        let config = marcot_mcp::Config { default_image: self.default_image, defaults: self.settings.options()? };
+        let config =
+            marcot_mcp::Config { default_image: self.default_image, defaults: self.settings.options()? };
         marcot_mcp::stdio(session.client.clone(), config).await.map(|()| SUCCESS)
     }
 }

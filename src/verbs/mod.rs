@@ -7,6 +7,7 @@ mod copy;
 mod files;
 mod history;
 mod image;
+mod mcp;
 mod options;
 mod sandbox;
 mod serve;
@@ -43,6 +44,9 @@ pub enum Verb {
     /// Offer the API on a Unix socket or over HTTP
     #[command(after_help = serve::HELP)]
     Serve(serve::Serve),
+    /// Give a model sandboxes, as an MCP server on stdin and stdout
+    #[command(after_help = mcp::HELP)]
+    Mcp(mcp::Mcp),
     #[command(flatten)]
     System(system::Verb),
 }
@@ -64,6 +68,7 @@ impl Verb {
             Verb::Transfer(verb) => verb.run(&session()?).await,
             Verb::Image(verb) => verb.run(&session()?).await,
             Verb::Serve(verb) => verb.run(out).await,
+            Verb::Mcp(verb) => verb.run(&session()?).await,
             Verb::System(verb) => verb.run(out).await,
         }
     }

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use marcot::api::{
-    self, Attach, Code, Command, Event, Exec, ExecResult, JobInfo, SendSignal, Signal, Span, Started, State, Stdio,
-    shell_words,
+    self, Attach, Code, Command, Event, Exec, ExecResult, JobInfo, SendSignal, Signal, Span, Started, State,
+    Stdio, shell_words,
 };
 use marcot::{Call, Error, Result};
 use schemars::JsonSchema;
@@ -64,7 +64,9 @@ impl Transcript {
 
 fn status(result: &ExecResult, turn: &Turn) -> String {
     if let Some(error) = &result.capture_error {
-        turn.note(&format!("its changes are in no node yet, so undo cannot tell them from the next ones: {error}"));
+        turn.note(&format!(
+            "its changes are in no node yet, so undo cannot tell them from the next ones: {error}"
+        ));
     }
     let how = match result.signal {
         _ if result.timed_out => format!("Killed at its timeout, after {}", result.duration),
@@ -111,7 +113,8 @@ impl Run {
             timeout: seconds.map(|seconds| Span(Duration::from_secs(seconds.into()))),
             ..Command::default()
         };
-        let exec = Exec { sandbox: self.sandbox.clone(), command, detach: self.background, ..Exec::default() };
+        let exec =
+            Exec { sandbox: self.sandbox.clone(), command, detach: self.background, ..Exec::default() };
         if self.background {
             return Ok(format!("Started job {}", turn.ask(exec).await?.job));
         }
@@ -177,12 +180,21 @@ impl Tool for Job {
                 format!("{}: {state}: {}\n", job.id, as_written(&job.command))
             };
             let lines: String = jobs.iter().map(line).collect();
-            return Ok(if lines.is_empty() { "There are no jobs.".into() } else { clip(lines.trim_end(), MAX_OUTPUT) });
+            return Ok(if lines.is_empty() {
+                "There are no jobs.".into()
+            } else {
+                clip(lines.trim_end(), MAX_OUTPUT)
+            });
         };
-        let missing = || Error::new(Code::NotFound, format!("there is no job {job}")).hint("leave `job` out to list them");
+        let missing = || {
+            Error::new(Code::NotFound, format!("there is no job {job}")).hint("leave `job` out to list them")
+        };
         let known = jobs.iter().find(|it| it.id == job).ok_or_else(missing)?;
         if self.kill {
-            match turn.ask(SendSignal { sandbox: sandbox.clone(), job: job.clone(), signal: Signal::KILL }).await {
+            match turn
+                .ask(SendSignal { sandbox: sandbox.clone(), job: job.clone(), signal: Signal::KILL })
+                .await
+            {
                 Err(error) if error.code != Code::InvalidState => return Err(error),
                 _ => {}
             }

@@ -1,7 +1,9 @@
 //! Tools that read and write files.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use marcot::api::{Code, Event, FileInfo, FileKind, Input, ListFiles, Place, ReadFile, Size, StatFile, WriteFile};
+use marcot::api::{
+    Code, Event, FileInfo, FileKind, Input, ListFiles, Place, ReadFile, Size, StatFile, WriteFile,
+};
 use marcot::{Error, Result};
 use rmcp::model::ContentBlock;
 use schemars::JsonSchema;
@@ -16,7 +18,8 @@ const MAX_TEXT: usize = 24_000;
 const MAX_PICTURE: usize = 3 << 20;
 /// Of a file that is read or edited.
 const MAX_FILE: u64 = 32 << 20;
-const PICTURES: [(&[u8], &str); 3] = [(b"\x89PNG", "image/png"), (b"\xff\xd8\xff", "image/jpeg"), (b"GIF8", "image/gif")];
+const PICTURES: [(&[u8], &str); 3] =
+    [(b"\x89PNG", "image/png"), (b"\xff\xd8\xff", "image/jpeg"), (b"GIF8", "image/gif")];
 
 impl Turn {
     async fn place(&self, sandbox: &str, path: &str) -> Result<Place> {
@@ -25,14 +28,18 @@ impl Turn {
 
     async fn read(&self, at: Place) -> Result<Vec<u8>> {
         let path = at.path.clone();
-        let (mut call, mut content) = (self.client().call(ReadFile { at, ..ReadFile::default() }), Vec::new());
+        let (mut call, mut content) =
+            (self.client().call(ReadFile { at, ..ReadFile::default() }), Vec::new());
         while let Some(event) = call.event().await {
             if let Event::Data { data } = event {
                 content.extend_from_slice(&data);
             }
             if content.len() as u64 > MAX_FILE {
-                return Err(Error::new(Code::LimitExceeded, format!("{path} is larger than {}", Size(MAX_FILE)))
-                    .hint("use `run` with head, grep or sed"));
+                return Err(Error::new(
+                    Code::LimitExceeded,
+                    format!("{path} is larger than {}", Size(MAX_FILE)),
+                )
+                .hint("use `run` with head, grep or sed"));
             }
         }
         call.reply().await.map(|_| content)
@@ -90,7 +97,10 @@ fn part(text: &str, first: usize, most: usize) -> Result<String> {
     }
     if (first, last) != (1, total) {
         let more = if last < total { format!("; go on with start_line {}", last + 1) } else { String::new() };
-        shown = format!("{}\n[lines {first} to {last} of {total}{more}]", shown.strip_suffix('\n').unwrap_or(&shown));
+        shown = format!(
+            "{}\n[lines {first} to {last} of {total}{more}]",
+            shown.strip_suffix('\n').unwrap_or(&shown)
+        );
     }
     Ok(shown)
 }
@@ -99,8 +109,13 @@ impl Tool for Read {
     async fn run(self, turn: &Turn) -> Result<String> {
         let at = turn.place(&self.sandbox, &self.path).await?;
         if turn.ask(StatFile { at: at.clone(), follow: true }).await?.kind == FileKind::Directory {
-            let entries: String = turn.ask(ListFiles { at, depth: None }).await?.entries.iter().map(entry).collect();
-            return Ok(if entries.is_empty() { "[an empty directory]".into() } else { clip(entries.trim_end(), MAX_TEXT) });
+            let entries: String =
+                turn.ask(ListFiles { at, depth: None }).await?.entries.iter().map(entry).collect();
+            return Ok(if entries.is_empty() {
+                "[an empty directory]".into()
+            } else {
+                clip(entries.trim_end(), MAX_TEXT)
+            });
         }
         let content = turn.read(at).await?;
         let size = Size(content.len() as u64);
@@ -112,7 +127,8 @@ impl Tool for Read {
             _ if content.is_empty() => Ok("[an empty file]".into()),
             _ if content.contains(&0) => Ok(format!("[a binary file of {size}; examine it with `run`]")),
             _ => {
-                let (first, most) = (self.start_line.unwrap_or(1).max(1), self.lines.unwrap_or(usize::MAX).max(1));
+                let (first, most) =
+                    (self.start_line.unwrap_or(1).max(1), self.lines.unwrap_or(usize::MAX).max(1));
                 part(&String::from_utf8_lossy(&content), first, most)
             }
         }
@@ -134,7 +150,10 @@ pub struct Write {
 impl Tool for Write {
     async fn run(self, turn: &Turn) -> Result<String> {
         let at = turn.place(&self.sandbox, &self.path).await?;
-        Ok(format!("Wrote {}", turn.write(WriteFile { at, parents: true, ..Default::default() }, self.content).await?))
+        Ok(format!(
+            "Wrote {}",
+            turn.write(WriteFile { at, parents: true, ..Default::default() }, self.content).await?
+        ))
     }
 }
 
@@ -160,17 +179,27 @@ impl Tool for Edit {
     async fn run(self, turn: &Turn) -> Result<String> {
         let (at, Edit { path, old, new, .. }) = (turn.place(&self.sandbox, &self.path).await?, &self);
         let text = String::from_utf8(turn.read(at.clone()).await?);
-        let text = text.map_err(|_| Error::invalid(format!("{path} is not UTF-8")).hint("change it with `run`"))?;
+        let text =
+            text.map_err(|_| Error::invalid(format!("{path} is not UTF-8")).hint("change it with `run`"))?;
         let places = text.matches(old).count() as u64;
         if old.is_empty() || places == 0 {
-            return Err(Error::invalid(format!("`old` is not in {path}")).hint("read the file, and copy the text exactly"));
+            return Err(Error::invalid(format!("`old` is not in {path}"))
+                .hint("read the file, and copy the text exactly"));
         } else if places > 1 && !self.all {
             return Err(Error::invalid(format!("`old` is in {path} {places} times"))
                 .hint("add the lines around it, or set `all`"));
         } else if places.saturating_mul(new.len() as u64) > MAX_FILE {
-            return Err(Error::new(Code::LimitExceeded, format!("{path} would grow by over {}", Size(MAX_FILE))));
+            return Err(Error::new(
+                Code::LimitExceeded,
+                format!("{path} would grow by over {}", Size(MAX_FILE)),
+            ));
         }
-        let request = WriteFile { at, if_sha256: Some(format!("{:x}", Sha256::digest(&text))), ..Default::default() };
-        Ok(format!("Made {} in {}", count(places, "replacement"), turn.write(request, text.replace(old, new)).await?))
+        let request =
+            WriteFile { at, if_sha256: Some(format!("{:x}", Sha256::digest(&text))), ..Default::default() };
+        Ok(format!(
+            "Made {} in {}",
+            count(places, "replacement"),
+            turn.write(request, text.replace(old, new)).await?
+        ))
     }
 }

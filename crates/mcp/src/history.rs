@@ -1,5 +1,7 @@
 //! Tools that read a sandbox's history, and move in it.
 
+use std::collections::HashSet;
+
 use marcot::api::{self, Change, Code, Log, Moved, Node, NodeKind, Processes, SandboxInfo};
 use marcot::{Error, Result};
 use schemars::JsonSchema;
@@ -28,19 +30,35 @@ fn line(node: &Node) -> String {
 }
 
 impl Turn {
-    /// A node of this sandbox's family. Other nodes in the home may be the user's own.
+    /// The sandbox's past, and with `all` what the model's sandboxes made beside it. The rest is the user's own.
+    async fn nodes(&self, sandbox: &SandboxInfo, all: bool) -> Result<Vec<Node>> {
+        let log = |all| self.ask(Log { reference: Some(sandbox.name.clone()), all, ..Log::default() });
+        let past = log(false).await?.nodes;
+        if !all {
+            return Ok(past);
+        }
+        let (past, ours): (HashSet<_>, _) =
+            (past.into_iter().map(|node| node.id).collect(), self.sandboxes().await?);
+        let is_ours =
+            |node: &Node| past.contains(&node.id) || ours.iter().any(|it| it.name == node.facts.sandbox);
+        Ok(log(true).await?.nodes.into_iter().filter(is_ours).collect())
+    }
+
     async fn node(&self, sandbox: &SandboxInfo, id: &str) -> Result<Node> {
-        let id = if id == "base" { &sandbox.base } else { id };
-        let mut family = self.ask(Log { reference: Some(sandbox.name.clone()), all: true, ..Log::default() }).await?.nodes;
+        let (id, mut family) =
+            (if id == "base" { &sandbox.base } else { id }, self.nodes(sandbox, true).await?);
         family.retain(|node| node.id.starts_with(id));
-        let missing = || Error::new(Code::NotFound, format!("`{id}` names no single node of {}", sandbox.name));
-        <[Node; 1]>::try_from(family).map(|[node]| node).map_err(|_| missing().hint("`history` lists their ids"))
+        let missing =
+            || Error::new(Code::NotFound, format!("`{id}` names no single node of {}", sandbox.name));
+        <[Node; 1]>::try_from(family)
+            .map(|[node]| node)
+            .map_err(|_| missing().hint("`history` lists their ids"))
     }
 
     /// A fork takes its settings from the sandbox that its reference names, so this names the sandbox if it can.
     pub async fn reference(&self, sandbox: &SandboxInfo, id: &str) -> Result<String> {
         let wanted = self.node(sandbox, id).await?.id;
-        let nodes = self.ask(Log { reference: Some(sandbox.name.clone()), ..Log::default() }).await?.nodes;
+        let nodes = self.nodes(sandbox, false).await?;
         let parent = |id: &&String| nodes.iter().find(|node| node.id == **id)?.parents.first();
         match std::iter::successors(Some(&sandbox.head), parent).position(|id| *id == wanted) {
             Some(steps) => Ok(format!("{}~{steps}", sandbox.name)),
@@ -66,10 +84,12 @@ pub struct History {
 
 impl Tool for History {
     async fn run(self, turn: &Turn) -> Result<String> {
-        let (sandbox, limit) = (turn.sandbox(&self.sandbox).await?, self.limit.unwrap_or(DEFAULT_NODES).max(1));
-        let log = Log { reference: Some(sandbox.name), all: self.all, limit: limit.checked_add(1), removed: false };
-        let nodes = turn.ask(log).await?.nodes;
-        let marked = |node: &Node| if self.all && node.id == sandbox.head { "* " } else { "" }.to_owned() + &line(node);
+        let (sandbox, limit) =
+            (turn.sandbox(&self.sandbox).await?, self.limit.unwrap_or(DEFAULT_NODES).max(1));
+        let nodes = turn.nodes(&sandbox, self.all).await?;
+        let marked = |node: &Node| {
+            if self.all && node.id == sandbox.head { "* " } else { "" }.to_owned() + &line(node)
+        };
         let more = if nodes.len() > limit as usize { "[there are older ones]" } else { "" };
         let lines = nodes.iter().take(limit as usize).map(marked).collect::<String>() + more;
         Ok(clip(lines.trim_end(), MAX_PATCH))
@@ -102,7 +122,8 @@ impl Tool for Diff {
         let (from, to) = match (&self.from, &self.to) {
             (None, Some(to)) => (id(to).await?, None),
             (from, to) => {
-                let (from, to) = (from.as_ref().unwrap_or(&sandbox.base), to.as_ref().unwrap_or(&sandbox.head));
+                let (from, to) =
+                    (from.as_ref().unwrap_or(&sandbox.base), to.as_ref().unwrap_or(&sandbox.head));
                 (id(from).await?, Some(id(to).await?))
             }
         };
@@ -116,11 +137,15 @@ impl Tool for Diff {
 }
 
 /// Old nodes lose their processes in time. The model then gets the files, and is told.
-async fn go(turn: &Turn, attempt: impl AsyncFn(Processes) -> Result<Moved>) -> Result<(String, Moved)> {
+async fn go<F>(turn: &Turn, attempt: impl Fn(Processes) -> F) -> Result<(String, Moved)>
+where
+    F: Future<Output = Result<Moved>>,
+{
     let moved = match attempt(Processes::Restore).await {
-        Err(error) if error.hint.as_ref().is_some_and(|hint| hint.contains("--restart")) => {
-            turn.note(&format!("{error}, so only the files come back, and all processes end"));
-            attempt(Processes::Restart).await?
+        Err(error) if error.code == Code::InvalidState => {
+            let moved = attempt(Processes::Restart).await?;
+            turn.note(&format!("{error}, so only the files came back, and all processes were ended"));
+            moved
         }
         moved => moved?,
     };
@@ -140,9 +165,13 @@ pub struct Undo {
 impl Tool for Undo {
     async fn run(self, turn: &Turn) -> Result<String> {
         let sandbox = turn.sandbox(&self.sandbox).await?.name;
-        let undo = |processes| turn.ask(api::Undo { sandbox: sandbox.clone(), processes, ..Default::default() });
+        let undo =
+            |processes| turn.ask(api::Undo { sandbox: sandbox.clone(), processes, ..Default::default() });
         let (place, moved) = go(turn, undo).await?;
-        Ok(format!("Took back:\n{}{place}", clip(&moved.passed.iter().map(line).collect::<String>(), MAX_LIST)))
+        Ok(format!(
+            "Took back:\n{}{place}",
+            clip(&moved.passed.iter().map(line).collect::<String>(), MAX_LIST)
+        ))
     }
 }
 

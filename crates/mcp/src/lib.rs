@@ -65,8 +65,12 @@ impl ServerHandler for Server {
         context: RequestContext<RoleServer>,
     ) -> Result<CallToolResponse, ErrorData> {
         let turn = tool::Turn::new(self.clone(), context);
-        let unknown = || ErrorData::invalid_params(format!("there is no tool `{}`; nothing ran", request.name), None);
-        turn.call(&request.name, request.arguments.unwrap_or_default()).await.map(Into::into).ok_or_else(unknown)
+        let unknown =
+            || ErrorData::invalid_params(format!("there is no tool `{}`; nothing ran", request.name), None);
+        turn.call(&request.name, request.arguments.unwrap_or_default())
+            .await
+            .map(Into::into)
+            .ok_or_else(unknown)
     }
 }
 
@@ -85,5 +89,9 @@ pub fn service(client: Client, config: Config) -> axum::Router {
     let server = Server { client, config: config.into() };
     let http = StreamableHttpServerConfig::default().disable_allowed_hosts().with_legacy_session_mode(false);
     let sessions = Arc::new(NeverSessionManager::default());
-    axum::Router::new().fallback_service(StreamableHttpService::new(move || Ok(server.clone()), sessions, http))
+    axum::Router::new().fallback_service(StreamableHttpService::new(
+        move || Ok(server.clone()),
+        sessions,
+        http,
+    ))
 }

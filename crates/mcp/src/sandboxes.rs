@@ -34,13 +34,15 @@ impl Turn {
     /// The settings of a sandbox are the user's, but its image is the model's choice, and gets nothing of the host.
     async fn admit(&self, image: &str) -> Result<()> {
         if Grant::for_image(image)?.is_some() {
-            return Err(Error::new(Code::PermissionDenied, "an image cannot be a path on the user's machine")
-                .hint("name one in a registry, or leave it out"));
+            return Err(Error::new(
+                Code::PermissionDenied,
+                "an image cannot be a path on the user's machine",
+            )
+            .hint("name one in a registry, or leave it out"));
         }
         // A server fences its callers in by itself.
         if !self.client().is_remote() && self.ask(ImageInspect { image: image.into() }).await.is_err() {
-            let pull = ImagePull { image: image.into(), ..ImagePull::default() };
-            self.client().restricted([])?.send(pull).await?;
+            self.client().restricted([])?.send(ImagePull { image: image.into() }).await?;
         }
         Ok(())
     }
@@ -49,14 +51,18 @@ impl Turn {
 impl Tool for Create {
     async fn run(self, turn: &Turn) -> Result<String> {
         let default = &turn.config().default_image;
-        let none = || Error::invalid("the user has set no default image").hint("name one, such as python:3.13-slim");
+        let none =
+            || Error::invalid("the user has set no default image").hint("name one, such as python:3.13-slim");
         let image = self.image.or(default.clone()).ok_or_else(none)?;
-        let mut request = api::Create { name: self.name, options: turn.config().defaults.clone(), ..Default::default() };
+        let mut request =
+            api::Create { name: self.name, options: turn.config().defaults.clone(), ..Default::default() };
         request.options.labels.entry(LABEL.into()).or_default();
         let node = api::Log { reference: Some(image.clone()), limit: Some(1), ..Default::default() };
         if default.as_ref() != Some(&image) {
             turn.admit(&image).await?;
-        } else if turn.ask(ImageInspect { image: image.clone() }).await.is_err() && turn.ask(node).await.is_ok() {
+        } else if turn.ask(ImageInspect { image: image.clone() }).await.is_err()
+            && turn.ask(node).await.is_ok()
+        {
             request.from = Some(image.clone());
         }
         request.image = request.from.is_none().then_some(image);
@@ -75,7 +81,7 @@ pub struct List {}
 
 impl Tool for List {
     async fn run(self, turn: &Turn) -> Result<String> {
-        let all = turn.ask(api::List { all: true, labels: vec![LABEL.into()], state: None }).await?.sandboxes;
+        let all = turn.sandboxes().await?;
         if all.is_empty() {
             return Ok("You have no sandbox yet; `create` makes one.".into());
         }

@@ -2,7 +2,7 @@
 
 use std::sync::{Mutex, PoisonError};
 
-use marcot::api::{Code, Event, Inspect, Operation, SandboxInfo, Started};
+use marcot::api::{Code, Event, Inspect, List, Operation, SandboxInfo, Started};
 use marcot::{Client, Error, Result};
 use rmcp::RoleServer;
 use rmcp::model::{CallToolResult, ContentBlock, JsonObject, ToolAnnotations};
@@ -70,7 +70,10 @@ tools! {
 
 /// Some models' APIs take only the plainest schemas: one type for each property, and no formats.
 fn describe<T: Tool>(name: &'static str, effect: Effect) -> rmcp::model::Tool {
-    let schema = SchemaSettings::default().with(|it| it.meta_schema = None).into_generator().into_root_schema_for::<T>();
+    let schema = SchemaSettings::default()
+        .with(|it| it.meta_schema = None)
+        .into_generator()
+        .into_root_schema_for::<T>();
     let mut schema = schema.as_object().cloned().unwrap_or_default();
     let one_line = |text: &Value| text.as_str().unwrap_or_default().replace('\n', " ");
     let description = one_line(&schema.remove("description").unwrap_or_default());
@@ -83,8 +86,10 @@ fn describe<T: Tool>(name: &'static str, effect: Effect) -> rmcp::model::Tool {
         }
         property.as_object_mut().map(|it| it.remove("format"));
     }
-    let hints = ToolAnnotations::new().read_only(effect == Effect::Reads).destructive(effect == Effect::Destroys);
-    rmcp::model::Tool::new(name, description, schema).with_annotations(hints.open_world(effect == Effect::Reaches))
+    let hints =
+        ToolAnnotations::new().read_only(effect == Effect::Reads).destructive(effect == Effect::Destroys);
+    rmcp::model::Tool::new(name, description, schema)
+        .with_annotations(hints.open_world(effect == Effect::Reaches))
 }
 
 /// One call of a tool.
@@ -131,6 +136,10 @@ impl Turn {
         call.reply().await
     }
 
+    pub async fn sandboxes(&self) -> Result<Vec<SandboxInfo>> {
+        Ok(self.ask(List { all: true, labels: vec![LABEL.into()], state: None }).await?.sandboxes)
+    }
+
     /// A sandbox that the model may use. To it, the others do not exist.
     pub async fn sandbox(&self, name: &str) -> Result<SandboxInfo> {
         let found = match self.ask(Inspect { sandbox: name.into() }).await {
@@ -159,7 +168,8 @@ impl Turn {
 
 /// A model must not take a failure of marcot for its command's output, nor believe that the work was done.
 fn explain(error: &Error) -> String {
-    let is_unclear = matches!(error.code, Code::Interrupted | Code::GuestFailed | Code::Internal | Code::Timeout);
+    let is_unclear =
+        matches!(error.code, Code::Interrupted | Code::GuestFailed | Code::Internal | Code::Timeout);
     let verdict = match error.started {
         Some(Started::Yes) => "The command started, but its end is not known.",
         Some(Started::Unknown) => "It is not known whether the command ran; look before you repeat it.",
