@@ -86,6 +86,8 @@ pub enum Request {
     },
     /// Answers `Outcome<Vec<(u16, SocketAddr)>>`: the port and the peer of each TCP connection that leads out.
     Connections,
+    /// Looks up a user, and answers `Outcome<file::Login>`.
+    Login(String),
 }
 
 /// The VM's disks. Each has its name as its serial number.

@@ -13,6 +13,7 @@ mod ledger;
 mod moves;
 mod network;
 mod output;
+mod posix;
 mod process;
 mod quarantine;
 mod serve;
