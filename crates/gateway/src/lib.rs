@@ -1,1 +1,44 @@
-//! Ethernet frames in, policy-checked host sockets out.
+//! A sandbox's whole network: Ethernet frames in, policy-checked host sockets out.
+//!
+//! The [`Gateway`] ends the guest's TCP, UDP and DNS, asks the [`Policy`], and opens ordinary sockets of the
+//! host. It needs no privilege. It runs as tasks of the caller's tokio runtime, and an idle one has no timer.
+
+mod address;
+mod config;
+mod dns;
+mod flow;
+mod gateway;
+mod inbound;
+mod inspect;
+mod intercept;
+mod link;
+pub mod members;
+mod outbound;
+mod packet;
+mod policy;
+mod proxy;
+mod relay;
+mod resolver;
+mod route;
+mod rule;
+mod stack;
+mod stream;
+mod tcp;
+#[cfg(test)]
+mod tests;
+mod udp;
+mod upstream;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use config::{Config, Endpoint, MAX_CONNECTIONS, PortSpec, Service, parse_dns};
+pub use gateway::{Connections, Gateway};
+pub use intercept::{Duplex, Intercepted, Interceptor, RequestLog};
+pub use link::{Link, MTU};
+pub use members::Membership;
+pub use policy::{Policy, needed_rules};
+pub use proxy::Proxy;
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
