@@ -69,6 +69,8 @@ operations! {
     "update": Update -> SandboxInfo,
     "wait": Wait -> Waited,
     "rm": Remove -> Done,
+    "hold": Hold -> Done,
+    "detach": Detach -> Done,
     "stats": Stats -> Usage,
     "logs": Logs -> Done,
     "events": Events -> Done,
@@ -92,6 +94,14 @@ operations! {
     "fs.watch": Watch -> Done,
     "fs.download": Download -> Done,
     "fs.upload": Upload -> Recorded,
+
+    "import": Import -> Imported,
+    "sync": SyncFiles -> Synced,
+    "apply.ls": ListUnapplied -> Unapplied,
+    "apply.read": ReadTree -> Done,
+    "apply.mark": MarkApplied -> Done,
+    "cache.get": Recall -> Recalled,
+    "cache.put": Remember -> Done,
 
     "log": Log -> Nodes,
     "show": Show -> Shown,

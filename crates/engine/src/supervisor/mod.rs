@@ -1,5 +1,6 @@
 //! The process that owns one live sandbox: its guest, its jobs and its head.
 
+mod connect;
 mod ending;
 mod exec;
 mod files;
@@ -12,6 +13,8 @@ mod moves;
 mod output;
 mod process;
 mod serve;
+pub(crate) mod services;
+mod sync;
 mod timeline;
 mod timers;
 mod undo;
