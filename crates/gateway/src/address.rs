@@ -74,8 +74,15 @@ pub fn class(address: IpAddr) -> Class {
             (_, Some(inner), _) if class(inner) == Class::Public => Class::Public,
             (_, Some(_), _) => Class::Unusable("a translation of a special IPv4 address"),
             (.., IpAddr::V6(it)) if it.segments()[..2] == [0x2001, 0] => Class::Unusable("a Teredo address"),
-            (.., IpAddr::V6(it)) if it.segments()[0] >> 13 != 1 => Class::Unusable("a link-local or reserved address"),
+            (.., IpAddr::V6(it)) if it.segments()[0] >> 13 != 1 => {
+                Class::Unusable("a link-local or reserved address")
+            }
             _ => Class::Public,
         },
     }
+}
+
+/// Whether `--net public` reaches it.
+pub fn is_public(address: IpAddr) -> bool {
+    class(address) == Class::Public
 }

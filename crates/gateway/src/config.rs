@@ -77,7 +77,11 @@ impl FromStr for PortSpec {
             let guest = parts.next()?.parse().ok().filter(|port| *port != 0)?;
             let port = parts.next().filter(|it| !it.is_empty()).map_or(Some(0), |it| it.parse().ok())?;
             let address = parts.next().map_or(Some(Ipv4Addr::LOCALHOST.into()), parse_ip)?;
-            Some(PortSpec { host: (address, port).into(), guest, transport: transport.unwrap_or(Transport::Tcp) })
+            Some(PortSpec {
+                host: (address, port).into(),
+                guest,
+                transport: transport.unwrap_or(Transport::Tcp),
+            })
         };
         parse().ok_or_else(|| {
             Error::invalid(format!("`{text}` is not a port to publish"))
@@ -88,7 +92,13 @@ impl FromStr for PortSpec {
 
 impl fmt::Display for PortSpec {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}{}", self.host, self.guest, if self.transport == Transport::Udp { "/udp" } else { "" })
+        write!(
+            f,
+            "{}:{}{}",
+            self.host,
+            self.guest,
+            if self.transport == Transport::Udp { "/udp" } else { "" }
+        )
     }
 }
 

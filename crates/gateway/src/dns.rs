@@ -79,7 +79,8 @@ impl State {
     fn make_up(&self, name: &str) -> Option<IpAddr> {
         let mut hasher = DefaultHasher::new();
         name.hash(&mut hasher);
-        let mut addresses = (0..=u16::MAX).map(|step| proxy::made_up(step.wrapping_add(hasher.finish() as u16)));
+        let mut addresses =
+            (0..=u16::MAX).map(|step| proxy::made_up(step.wrapping_add(hasher.finish() as u16)));
         addresses.find(|&address| self.names_of(address).iter().all(|known| known == name))
     }
 
@@ -90,7 +91,8 @@ impl State {
             return Ok(answer_of(name, kind, listed));
         }
         let ask = self.resolver.ask(&config.dns, name, kind);
-        let is_local = !name.contains('.') || [".localhost", ".internal", ".local"].iter().any(|it| name.ends_with(it));
+        let is_local =
+            !name.contains('.') || [".localhost", ".internal", ".local"].iter().any(|it| name.ends_with(it));
         let is_proxied = config.proxy.as_ref().is_some_and(|proxy| proxy.is_for(Some(name), None, 0));
         if is_local || !is_proxied || ![A, TYPE::AAAA.into()].contains(&kind) {
             return ask.await;
@@ -98,7 +100,9 @@ impl State {
         // A host behind a proxy may have no working DNS. Where it has, the policy gets the real address.
         if kind == A && lock(&self.given_up).is_none_or(|until| until < Instant::now()) {
             match timeout(Duration::from_secs(1), ask).await {
-                Ok(Ok(answer)) if answer.records.iter().any(|it| address_in(it).is_some()) => return Ok(answer),
+                Ok(Ok(answer)) if answer.records.iter().any(|it| address_in(it).is_some()) => {
+                    return Ok(answer);
+                }
                 Ok(_) => {}
                 Err(_) => *lock(&self.given_up) = Some(Instant::now() + Duration::from_secs(60)),
             }
@@ -115,7 +119,10 @@ fn answer_of(name: &str, kind: QTYPE, addresses: impl IntoIterator<Item = IpAddr
         };
         ResourceRecord::new(Name::new_unchecked(name).into_owned(), CLASS::IN, LONGEST_TTL, data)
     };
-    Answer { code: RCODE::NoError, records: addresses.into_iter().map(record).filter(|it| it.match_qtype(kind)).collect() }
+    Answer {
+        code: RCODE::NoError,
+        records: addresses.into_iter().map(record).filter(|it| it.match_qtype(kind)).collect(),
+    }
 }
 
 fn address_in(record: &ResourceRecord) -> Option<IpAddr> {
@@ -192,12 +199,17 @@ async fn reply(shared: &Shared, query: &[u8], is_datagram: bool) -> Option<Vec<u
     reply.set_flags(PacketFlag::RECURSION_DESIRED | PacketFlag::RECURSION_AVAILABLE);
     *reply.rcode_mut() = answer.code;
     (reply.questions, reply.answers) = (parsed.questions.iter().take(1).cloned().collect(), answer.records);
-    let room = if is_datagram { parsed.opt().map_or(512, |it| it.udp_packet_size.clamp(512, 4096)) } else { u16::MAX };
-    let bytes = reply.build_bytes_vec_compressed().ok().filter(|bytes| bytes.len() <= room.into()).or_else(|| {
-        reply.answers.clear();
-        reply.set_flags(PacketFlag::TRUNCATION);
-        reply.build_bytes_vec().ok()
-    });
+    let room = if is_datagram {
+        parsed.opt().map_or(512, |it| it.udp_packet_size.clamp(512, 4096))
+    } else {
+        u16::MAX
+    };
+    let bytes =
+        reply.build_bytes_vec_compressed().ok().filter(|bytes| bytes.len() <= room.into()).or_else(|| {
+            reply.answers.clear();
+            reply.set_flags(PacketFlag::TRUNCATION);
+            reply.build_bytes_vec().ok()
+        });
     if let Some(entry) = entry {
         let (sent, received) = (query.len() as u64, bytes.as_ref().map_or(0, Vec::len) as u64);
         shared.record(EgressEntry { sent, received, duration: Some(Span(began.elapsed())), ..entry });

@@ -84,7 +84,9 @@ impl Shared {
         let limit = self.config().max_connections.unwrap_or(MAX_CONNECTIONS);
         match self.flows.count() < limit && lock(&self.stack).len() < limit as usize + 1024 {
             true => Ok(()),
-            false => Err(Denial { why: format!("the limit of {limit} open connections is reached"), rule: None }),
+            false => {
+                Err(Denial { why: format!("the limit of {limit} open connections is reached"), rule: None })
+            }
         }
     }
 }
@@ -93,7 +95,8 @@ impl Flow {
     /// Opens what the guest asks for if it may, and else records the denial.
     pub fn outbound(shared: &Arc<Shared>, target: Target) -> Option<Arc<Flow>> {
         let claim = if target.transport == Transport::Tcp { Claim::Pending } else { Claim::Nameless };
-        match target.route(&shared.config(), &claim).and_then(|allowed| shared.check_room().map(|()| allowed)) {
+        match target.route(&shared.config(), &claim).and_then(|allowed| shared.check_room().map(|()| allowed))
+        {
             Ok((route, permit)) => {
                 let entry = EgressEntry { name: permit.name, rule: permit.rule, ..target.entry() };
                 let entry = (route != Route::Resolver).then_some(entry);
@@ -206,9 +209,16 @@ impl Flow {
             Origin::Member(network) => (config.network.as_ref() != Some(network)).then(String::new),
             Origin::Guest(target, route) => match (target.route(&config, &state.claim), &state.claim) {
                 (Err(denial), _) => Some(denial.why),
-                (Ok((now, _)), _) if route.is_internal() && now != *route => Some("its other end is gone".into()),
+                (Ok((now, _)), _) if route.is_internal() && now != *route => {
+                    Some("its other end is gone".into())
+                }
                 (_, Claim::Name(name)) => {
-                    let wants = |tls| config.interceptor.as_ref().is_some_and(|it| it.wants(name, target.remote.port(), tls));
+                    let wants = |tls| {
+                        config
+                            .interceptor
+                            .as_ref()
+                            .is_some_and(|it| it.wants(name, target.remote.port(), tls))
+                    };
                     state.intercepted.filter(|&tls| !wants(tls)).map(|_| "its secret was removed".into())
                 }
                 _ => None,

@@ -18,7 +18,7 @@ use crate::packet::Ends;
 use crate::relay::relay;
 use crate::stream::GuestStream;
 use crate::upstream::{self, Upstream};
-use crate::{PortSpec, lock, udp};
+use crate::{PortSpec, lock, register, udp};
 
 /// A socket that a task listens on. Dropping it frees the address at once, before the task has ended.
 pub struct Listener {
@@ -31,7 +31,7 @@ impl Listener {
     where
         F: Future<Output = ()> + Send + 'static,
     {
-        let socket = Arc::new(AsyncFd::new(socket)?);
+        let socket = Arc::new(register(socket)?);
         Ok(Listener { _task: Task::spawn(serve(socket.clone())), socket })
     }
 }
@@ -64,7 +64,8 @@ pub fn publish(shared: &Arc<Shared>, PortSpec { host, guest, transport }: PortSp
             socket.set_only_v6(true)?;
         }
         socket.bind(&host.into())?;
-        let published = PublishedPort { host: socket.local_addr()?.as_socket().unwrap_or(host), guest, transport };
+        let published =
+            PublishedPort { host: socket.local_addr()?.as_socket().unwrap_or(host), guest, transport };
         let (shared, port) = (shared.clone(), published.clone());
         let listener = if is_tcp {
             socket.listen(4096)?;
@@ -117,12 +118,14 @@ pub fn connect(shared: &Arc<Shared>, origin: Origin, mut socket: upstream::Socke
 async fn serve_udp(shared: Arc<Shared>, socket: Arc<AsyncFd<Socket>>, port: PublishedPort) {
     let mut clients: HashMap<SocketAddr, (Ends, std::sync::Weak<Flow>)> = HashMap::new();
     let mut ends_for = |client| {
-        let is_open = |(_, flow): &(_, std::sync::Weak<Flow>)| flow.upgrade().is_some_and(|flow| !flow.is_cut());
+        let is_open =
+            |(_, flow): &(_, std::sync::Weak<Flow>)| flow.upgrade().is_some_and(|flow| !flow.is_cut());
         if let Some((ends, _)) = clients.get(&client).filter(|known| is_open(known)) {
             return Some(*ends);
         }
         let flow = Flow::inbound(&shared, Origin::Port(port.clone()))?;
-        let ends = lock(&shared.stack).free_ends(GATEWAY.v4.into(), port.guest, |ends| shared.udp.flow(ends).is_some())?;
+        let ends = lock(&shared.stack)
+            .free_ends(GATEWAY.v4.into(), port.guest, |ends| shared.udp.flow(ends).is_some())?;
         udp::start(&flow, ends, udp::Peer::Client(Arc::downgrade(&socket), client));
         if clients.len() == clients.capacity() {
             clients.retain(|_, known| is_open(known));

@@ -58,7 +58,8 @@ pub struct Inspector {
 /// The name in `NAME[:PORT]`.
 fn claim(authority: &[u8]) -> Claim {
     let text = String::from_utf8_lossy(authority).to_ascii_lowercase();
-    let host = text.rsplit_once(':').filter(|(_, port)| port.parse::<u16>().is_ok()).map_or(&*text, |it| it.0);
+    let host =
+        text.rsplit_once(':').filter(|(_, port)| port.parse::<u16>().is_ok()).map_or(&*text, |it| it.0);
     let is_plain = host.bytes().all(|c| c.is_ascii_alphanumeric() || b"-_.:[]".contains(&c));
     match host.strip_suffix('.').unwrap_or(host) {
         name if is_plain && (1..=253).contains(&name.len()) => Claim::Name(name.into()),
@@ -73,7 +74,9 @@ fn server_name(mut bytes: &[u8]) -> Option<Claim> {
         match acceptor.read_tls(&mut bytes).map(|_| acceptor.accept()) {
             Ok(Ok(None)) => {}
             Ok(Ok(Some(hello))) => {
-                return Some(hello.client_hello().server_name().map_or(Claim::Hidden, |name| claim(name.as_bytes())));
+                return Some(
+                    hello.client_hello().server_name().map_or(Claim::Hidden, |name| claim(name.as_bytes())),
+                );
             }
             _ => return Some(Claim::Hidden),
         }
@@ -87,32 +90,46 @@ fn values<'a>(headers: &[Header<'a>], name: &str) -> Vec<&'a [u8]> {
 
 /// What follows a head. `None` if servers could disagree on it.
 fn framing(request: &httparse::Request) -> Option<State> {
-    match (&values(request.headers, "content-length")[..], &values(request.headers, "transfer-encoding")[..]) {
+    match (&values(request.headers, "content-length")[..], &values(request.headers, "transfer-encoding")[..])
+    {
         ([], []) => Some(State::Head),
-        ([length], []) if length.iter().all(u8::is_ascii_digit) => match str::from_utf8(length).ok()?.parse().ok()? {
-            0 => Some(State::Head),
-            length => Some(State::Body(length)),
-        },
-        ([], [coding]) if coding.eq_ignore_ascii_case(b"chunked") && request.version == Some(1) => Some(State::ChunkSize),
+        ([length], []) if length.iter().all(u8::is_ascii_digit) => {
+            match str::from_utf8(length).ok()?.parse().ok()? {
+                0 => Some(State::Head),
+                length => Some(State::Body(length)),
+            }
+        }
+        ([], [coding]) if coding.eq_ignore_ascii_case(b"chunked") && request.version == Some(1) => {
+            Some(State::ChunkSize)
+        }
         _ => None,
     }
 }
 
 fn host(request: &httparse::Request, target: &str) -> Claim {
     let [host] = values(request.headers, "host")[..] else { return Claim::Hidden };
-    let authority = target.split_once("://").map_or(target, |(_, rest)| rest.split(['/', '?']).next().unwrap_or(rest));
+    let authority =
+        target.split_once("://").map_or(target, |(_, rest)| rest.split(['/', '?']).next().unwrap_or(rest));
     let agrees = target.starts_with('/') || target == "*" || claim(authority.as_bytes()) == claim(host);
     if agrees { claim(host) } else { Claim::Hidden }
 }
 
 impl Inspector {
     pub fn new(port: u16) -> Inspector {
-        Inspector { state: State::Start, is_web: [80, 443].contains(&port), line: Vec::new(), is_upgrading: false }
+        Inspector {
+            state: State::Start,
+            is_web: [80, 443].contains(&port),
+            line: Vec::new(),
+            is_upgrading: false,
+        }
     }
 
     /// Takes note of bytes from the server, which may agree to change the protocol.
     pub fn replied(&mut self, bytes: &[u8]) {
-        if std::mem::take(&mut self.is_upgrading) && self.state == State::Head && bytes.starts_with(b"HTTP/1.1 101") {
+        if std::mem::take(&mut self.is_upgrading)
+            && self.state == State::Head
+            && bytes.starts_with(b"HTTP/1.1 101")
+        {
             (self.state, self.is_web) = (State::Start, false);
         }
     }
@@ -164,7 +181,9 @@ impl Inspector {
     fn start(&mut self, pending: &[u8]) -> Seen {
         match pending {
             [0x14..=0x18] if self.line.is_empty() => return Seen::Nothing,
-            [0x14..=0x18, 3, ..] if self.line.is_empty() => return server_name(pending).map_or(Seen::Nothing, Seen::Tls),
+            [0x14..=0x18, 3, ..] if self.line.is_empty() => {
+                return server_name(pending).map_or(Seen::Nothing, Seen::Tls);
+            }
             _ => {}
         }
         let so_far = [&self.line, &pending[..pending.len().min(LONGEST_HEAD)]].concat();
@@ -197,12 +216,18 @@ impl Inspector {
             Ok(Status::Partial) => return Seen::Nothing,
             Err(_) => return Seen::Other(Claim::Hidden),
         };
-        let (Some(next), Some(method), Some(target)) = (framing(&request), request.method, request.path) else {
+        let (Some(next), Some(method), Some(target)) = (framing(&request), request.method, request.path)
+        else {
             return Seen::Other(Claim::Hidden);
         };
         self.state = next;
         self.is_upgrading = !values(request.headers, "upgrade").is_empty();
-        Seen::Request(Request { claim: host(&request, target), method: method.into(), target: target.into(), length })
+        Seen::Request(Request {
+            claim: host(&request, target),
+            method: method.into(),
+            target: target.into(),
+            length,
+        })
     }
 }
 
@@ -244,12 +269,15 @@ mod tests {
     }
 
     fn hello(server: &str) -> Vec<u8> {
-        let config = rustls::ClientConfig::builder_with_provider(Arc::new(rustls::crypto::aws_lc_rs::default_provider()))
-            .with_safe_default_protocol_versions()
-            .unwrap()
-            .with_root_certificates(rustls::RootCertStore::empty())
-            .with_no_client_auth();
-        let mut client = rustls::ClientConnection::new(Arc::new(config), server.to_string().try_into().unwrap()).unwrap();
+        let config = rustls::ClientConfig::builder_with_provider(Arc::new(
+            rustls::crypto::aws_lc_rs::default_provider(),
+        ))
+        .with_safe_default_protocol_versions()
+        .unwrap()
+        .with_root_certificates(rustls::RootCertStore::empty())
+        .with_no_client_auth();
+        let mut client =
+            rustls::ClientConnection::new(Arc::new(config), server.to_string().try_into().unwrap()).unwrap();
         let mut bytes = Vec::new();
         client.write_tls(&mut bytes).unwrap();
         bytes
@@ -259,8 +287,12 @@ mod tests {
     fn tls_names_its_server_however_it_is_split() {
         let whole = hello("API.example.com");
         assert_eq!(claims(8443, &whole), [name("api.example.com")]);
-        let record = |part: &[u8]| [&whole[..3], &u16::try_from(part.len()).unwrap().to_be_bytes(), part].concat();
-        assert_eq!(claims(443, whole[5..].chunks(50).flat_map(record).collect::<Vec<_>>()), [name("api.example.com")]);
+        let record =
+            |part: &[u8]| [&whole[..3], &u16::try_from(part.len()).unwrap().to_be_bytes(), part].concat();
+        assert_eq!(
+            claims(443, whole[5..].chunks(50).flat_map(record).collect::<Vec<_>>()),
+            [name("api.example.com")]
+        );
         for hidden in [&hello("192.0.2.1"), &whole[..100], b"\x15\x03\x03\x00\x02\x01\x00"] {
             assert_eq!(claims(8443, hidden), [Claim::Hidden]);
         }
@@ -301,16 +333,23 @@ mod tests {
 
     #[test]
     fn other_protocols_have_no_name_and_are_not_held_up() {
-        for stream in [&b"SSH-2.0-OpenSSH\r\n"[..], b"\0\0\0\x08\x04\xd2\x16\x2f", b"GET key\r\n", b"{\"a\":1}"] {
+        for stream in
+            [&b"SSH-2.0-OpenSSH\r\n"[..], b"\0\0\0\x08\x04\xd2\x16\x2f", b"GET key\r\n", b"{\"a\":1}"]
+        {
             assert_eq!(claims(5432, stream), [Claim::Nameless]);
-            assert_eq!(claims(443, stream), [if stream[0] == b'S' { Claim::Nameless } else { Claim::Hidden }]);
+            assert_eq!(
+                claims(443, stream),
+                [if stream[0] == b'S' { Claim::Nameless } else { Claim::Hidden }]
+            );
         }
         assert_eq!(Inspector::new(7).look(b"PING", false), Seen::Unfinished);
     }
 
     #[test]
     fn the_protocol_changes_only_if_the_server_agrees() {
-        for (reply, claim) in [("HTTP/1.1 101 Switching", Claim::Nameless), ("HTTP/1.1 200 OK", Claim::Hidden)] {
+        for (reply, claim) in
+            [("HTTP/1.1 101 Switching", Claim::Nameless), ("HTTP/1.1 200 OK", Claim::Hidden)]
+        {
             let mut inspector = Inspector::new(80);
             inspector.look(b"GET / HTTP/1.1\r\nHost: a\r\nUpgrade: websocket\r\n\r\n", false);
             inspector.replied(reply.as_bytes());

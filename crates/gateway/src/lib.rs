@@ -29,16 +29,24 @@ mod tests;
 mod udp;
 mod upstream;
 
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+pub use address::is_public;
 pub use config::{Config, Endpoint, MAX_CONNECTIONS, PortSpec, Service, parse_dns};
 pub use gateway::{Connections, Gateway};
 pub use intercept::{Duplex, Intercepted, Interceptor, RequestLog};
 pub use link::{Link, MTU};
 pub use members::Membership;
-pub use policy::{Policy, needed_rules};
+pub use policy::{Policy, needed_rules, opens_host_network};
 pub use proxy::Proxy;
+use tokio::io::unix::AsyncFd;
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn register<T: AsRawFd + Into<OwnedFd>>(owner: T) -> std::io::Result<AsyncFd<T>> {
+    // SAFETY: it owns its descriptor, which stays open for as long as it lives.
+    Ok(unsafe { AsyncFd::register(owner) }?)
 }

@@ -15,8 +15,8 @@ use tokio::io::unix::AsyncFd;
 use tokio::time::{Sleep, sleep_until};
 
 use crate::gateway::Shared;
-use crate::lock;
 use crate::packet::Packet;
+use crate::{lock, register};
 
 /// What the guest's interface should have, on either kind of link. Fragments are not put together.
 pub const MTU: u16 = 65520;
@@ -62,7 +62,7 @@ impl Wire {
             }
         };
         rustix::io::ioctl_fionbio(&descriptor, true)?;
-        Ok(Wire { descriptor: Arc::new(AsyncFd::new(descriptor)?), backlog, capacity })
+        Ok(Wire { descriptor: Arc::new(register(descriptor)?), backlog, capacity })
     }
 
     pub fn is_full(&self) -> bool {

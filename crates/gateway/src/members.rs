@@ -48,7 +48,8 @@ pub fn join(dir: &Path, sandbox: &str) -> Result<Membership> {
     }
     let taken: std::collections::HashSet<_> = list(dir)?.iter().map(|member| member.address).collect();
     let address = RANGE.hosts().skip(1).find(|&address| !taken.contains(&IpAddr::V4(address)));
-    let address = address.ok_or_else(|| Error::new(Code::LimitExceeded, "the network has no free address"))?;
+    let address =
+        address.ok_or_else(|| Error::new(Code::LimitExceeded, "the network has no free address"))?;
     fs_err::create_dir_all(dir.join("members"))?;
     fs_err::os::unix::fs::symlink(address.to_string(), link)?;
     Ok(Membership { dir: dir.into(), address })
@@ -69,7 +70,10 @@ pub fn list(dir: &Path) -> Result<Vec<NetworkMember>> {
         entries => entries?,
     };
     let member = |entry: fs_err::DirEntry| {
-        Some(NetworkMember { address: address_at(&entry.path())?.into(), sandbox: entry.file_name().into_string().ok()? })
+        Some(NetworkMember {
+            address: address_at(&entry.path())?.into(),
+            sandbox: entry.file_name().into_string().ok()?,
+        })
     };
     let mut members: Vec<_> = entries.flatten().filter_map(member).collect();
     members.sort_by(|a, b| a.sandbox.cmp(&b.sandbox));
@@ -86,7 +90,9 @@ pub(crate) fn shortened(path: &Path) -> io::Result<(OwnedFd, PathBuf)> {
 
 fn not_running(error: io::Error) -> io::Error {
     match error.kind() {
-        io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => io::Error::other("no member runs at this address"),
+        io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => {
+            io::Error::other("no member runs at this address")
+        }
         _ => error,
     }
 }
@@ -151,7 +157,9 @@ pub(crate) fn listen(shared: &Arc<Shared>, network: &Membership) -> Result<Liste
         let udp = inbound::Listener::new(udp, |socket| serve_udp(shared.clone(), socket))?;
         Ok(Listener { network: network.clone(), _sockets: [tcp, udp] })
     };
-    listen().map_err(|error: io::Error| Error::from(error).context(format!("cannot join {}", network.dir.display())))
+    listen().map_err(|error: io::Error| {
+        Error::from(error).context(format!("cannot join {}", network.dir.display()))
+    })
 }
 
 async fn serve_tcp(shared: Arc<Shared>, listener: Arc<AsyncFd<Socket>>, network: Membership) {

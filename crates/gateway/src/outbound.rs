@@ -38,13 +38,19 @@ async fn carry(flow: Arc<Flow>, mut guest: GuestStream) {
         Ok::<_, io::Error>(match route {
             Route::Resolver => None,
             Route::Direct(addresses) => Some((Socket::Tcp(first_to_answer(addresses).await?), true)),
-            Route::Service(Endpoint::Tcp(address)) => Some((Socket::Tcp(TcpStream::connect(address).await?), true)),
+            Route::Service(Endpoint::Tcp(address)) => {
+                Some((Socket::Tcp(TcpStream::connect(address).await?), true))
+            }
             Route::Service(Endpoint::Unix(path)) => {
                 let (_directory, path) = members::shortened(path)?;
                 Some((Socket::Unix(UnixStream::connect(path).await?), true))
             }
-            Route::Member(network, member) => Some((Socket::Unix(network.connect(*member, port).await?), true)),
-            Route::Proxy(proxy, host) => proxy.connect(host, port).await.map(|it| Some((Socket::Tcp(it.0), it.1)))?,
+            Route::Member(network, member) => {
+                Some((Socket::Unix(network.connect(*member, port).await?), true))
+            }
+            Route::Proxy(proxy, host) => {
+                proxy.connect(host, port).await.map(|it| Some((Socket::Tcp(it.0), it.1)))?
+            }
         })
     };
     let connected = match tokio::time::timeout(CONNECT_TIMEOUT, connect).await {
@@ -59,7 +65,8 @@ async fn carry(flow: Arc<Flow>, mut guest: GuestStream) {
         relay(&mut guest, &mut upstream, &mut ()).await;
         return;
     }
-    let mut guard = Guard { flow: &flow, target, route, inspector: Inspector::new(port), is_tunnel, is_unused: true };
+    let mut guard =
+        Guard { flow: &flow, target, route, inspector: Inspector::new(port), is_tunnel, is_unused: true };
     match relay(&mut guest, &mut upstream, &mut guard).await {
         None => {}
         Some(Stop::Refuse(answer)) => {
@@ -70,7 +77,8 @@ async fn carry(flow: Arc<Flow>, mut guest: GuestStream) {
         Some(Stop::Intercept(interceptor, name, tls)) => {
             flow.note_interception(tls);
             let (guest, upstream, log) = (Box::new(guest), Box::new(upstream), RequestLog(flow.clone()));
-            if let Err(error) = interceptor.serve(Intercepted { name, port, tls, guest, upstream, log }).await {
+            if let Err(error) = interceptor.serve(Intercepted { name, port, tls, guest, upstream, log }).await
+            {
                 flow.fail(error);
             }
         }
@@ -148,7 +156,9 @@ impl Guard<'_> {
                     Claim::Name(name) if self.target.names.contains(name) => name,
                     _ => host,
                 };
-                let head = proxy.forwarded(host, request, &pending[..request.length]).ok_or_else(|| self.not_http())?;
+                let head = proxy
+                    .forwarded(host, request, &pending[..request.length])
+                    .ok_or_else(|| self.not_http())?;
                 Ok(Gate::Replace(request.length, head))
             }
             _ => Ok(Gate::Pass(request.length)),
@@ -166,7 +176,12 @@ impl Watcher for Guard<'_> {
 
     fn sending(&mut self, pending: &[u8], is_last: bool) -> Gate<Stop> {
         let all = |()| Gate::Pass(pending.len());
-        if !self.is_tunnel && self.is_unused && !pending.contains(&b'\n') && !is_last && pending.len() < 1 << 16 {
+        if !self.is_tunnel
+            && self.is_unused
+            && !pending.contains(&b'\n')
+            && !is_last
+            && pending.len() < 1 << 16
+        {
             return Gate::Wait;
         }
         let gate = match self.inspector.look(pending, is_last) {
@@ -175,7 +190,9 @@ impl Watcher for Guard<'_> {
             Seen::Request(request) => self.request(&request, pending),
             _ if !self.is_tunnel => Err(self.not_http()),
             Seen::Unfinished => Ok(all(())),
-            Seen::Tls(claim) => self.admit(&claim, |_| TLS_ALERT.into()).and_then(|()| self.offer(&claim, true)).map(all),
+            Seen::Tls(claim) => {
+                self.admit(&claim, |_| TLS_ALERT.into()).and_then(|()| self.offer(&claim, true)).map(all)
+            }
             Seen::Other(claim) => self.admit(&claim, |_| Vec::new()).map(all),
         };
         self.is_unused = false;

@@ -105,12 +105,18 @@ pub fn tcp<'a>(Ends { guest, remote }: Ends, segment: &TcpRepr<'a>) -> Packet<'a
     let bare = TcpRepr { src_port: remote.port(), dst_port: guest.port(), payload: &[], ..*segment };
     let header = &mut [0; 60][..bare.header_len()];
     let (from, to) = (remote.ip(), guest.ip());
-    bare.emit(&mut TcpPacket::new_unchecked(&mut *header), &from.into(), &to.into(), &ChecksumCapabilities::ignored());
+    bare.emit(
+        &mut TcpPacket::new_unchecked(&mut *header),
+        &from.into(),
+        &to.into(),
+        &ChecksumCapabilities::ignored(),
+    );
     ip(from, to, IpProtocol::Tcp, header, segment.payload)
 }
 
 fn udp_header(from: SocketAddr, to: SocketAddr, payload: usize) -> Option<Vec<u8>> {
-    let length = u16::try_from(payload + 8).ok().filter(|length| from.is_ipv6() || *length <= u16::MAX - 20)?;
+    let length =
+        u16::try_from(payload + 8).ok().filter(|length| from.is_ipv6() || *length <= u16::MAX - 20)?;
     Some([from.port(), to.port(), length, 0].map(u16::to_be_bytes).concat())
 }
 
@@ -145,12 +151,20 @@ pub fn udp_refusal(Ends { guest, remote }: Ends) -> Packet<'static> {
 
 /// Every neighbour is the gateway.
 fn arp(bytes: &[u8]) -> Result<Frame<'static>, Malformed> {
-    let ArpRepr::EthernetIpv4 { operation, source_hardware_addr, source_protocol_addr, target_protocol_addr, .. } =
-        ArpRepr::parse(&ArpPacket::new_checked(bytes)?)?
+    let ArpRepr::EthernetIpv4 {
+        operation,
+        source_hardware_addr,
+        source_protocol_addr,
+        target_protocol_addr,
+        ..
+    } = ArpRepr::parse(&ArpPacket::new_checked(bytes)?)?
     else {
         return Err(Malformed);
     };
-    if operation != ArpOperation::Request || source_protocol_addr != GUEST.v4 || target_protocol_addr == GUEST.v4 {
+    if operation != ArpOperation::Request
+        || source_protocol_addr != GUEST.v4
+        || target_protocol_addr == GUEST.v4
+    {
         return Ok(Frame::Ignored);
     }
     let reply = ArpRepr::EthernetIpv4 {
@@ -172,7 +186,8 @@ fn neighbour(asker: IpAddr, solicitation: &[u8]) -> Result<Frame<'static>, Malfo
     if asker.is_unspecified() || target == GUEST.v6 {
         return Ok(Frame::Ignored);
     }
-    let body = [&ROUTER_SOLICITED_OVERRIDE[..], &target.octets(), &TARGET_ADDRESS_OPTION, &GATEWAY_MAC].concat();
+    let body =
+        [&ROUTER_SOLICITED_OVERRIDE[..], &target.octets(), &TARGET_ADDRESS_OPTION, &GATEWAY_MAC].concat();
     Ok(Frame::Answer(icmp(target.into(), asker, [136, 0], &body)))
 }
 
@@ -212,7 +227,8 @@ pub fn parse(frame: &[u8], has_checksum: bool) -> Result<Frame<'_>, Malformed> {
             let ports = UdpRepr::parse(&packet, &source, &destination, &sums)?;
             Frame::Udp(ends(ports.src_port, ports.dst_port), packet.payload())
         }
-        (IpProtocol::Icmp, true, [8, 0, _, _, echo @ ..]) | (IpProtocol::Icmpv6, false, [128, 0, _, _, echo @ ..]) => {
+        (IpProtocol::Icmp, true, [8, 0, _, _, echo @ ..])
+        | (IpProtocol::Icmpv6, false, [128, 0, _, _, echo @ ..]) => {
             Frame::Answer(match [GATEWAY, HOST, SERVICES].iter().any(|&station| is_at(station, to)) {
                 true => icmp(to, from, [if from.is_ipv4() { 0 } else { 129 }, 0], echo),
                 false => unreachable(from, to, protocol, body.get(..8).ok_or(Malformed)?),

@@ -85,17 +85,21 @@ impl Policy {
             let ends = rule.range().map(|range| (class(range.network()), class(range.broadcast())));
             let (why, hint) = match ends {
                 _ if net == Net::None => ("the sandbox has `--net none`", "use `--net allowlist`"),
-                _ if rule.has_name("localhost") || ends == Some((Class::Loopback, Class::Loopback)) => {
-                    ("that is the guest's own loopback", "`--allow host:PORT` opens the host's, as host.marcot.internal")
-                }
+                _ if rule.has_name("localhost") || ends == Some((Class::Loopback, Class::Loopback)) => (
+                    "that is the guest's own loopback",
+                    "`--allow host:PORT` opens the host's, as host.marcot.internal",
+                ),
                 Some((Class::Unusable(what), last))
-                    if last == Class::Unusable(what) && rule.range().is_some_and(|it| it.prefix_len() > 2) =>
+                    if last == Class::Unusable(what)
+                        && rule.range().is_some_and(|it| it.prefix_len() > 2) =>
                 {
                     (what, "no rule opens such an address")
                 }
                 _ => continue,
             };
-            return Err(Error::invalid(format!("`--allow {}` can have no effect: {why}", rule.text)).hint(hint));
+            return Err(
+                Error::invalid(format!("`--allow {}` can have no effect: {why}", rule.text)).hint(hint)
+            );
         }
         Ok(Policy { net, allow, deny })
     }
@@ -123,10 +127,15 @@ impl Policy {
         let Attempt { place, port, transport, claim, .. } = *attempt;
         let names = self.undenied_names(attempt)?;
         let allows = || self.allow.iter().filter(|rule| rule.has_port(port, transport));
-        let permit = |rule: &Rule, name: Option<&str>| Permit { rule: Some(rule.text.clone()), name: name.map(Into::into) };
+        let permit = |rule: &Rule, name: Option<&str>| Permit {
+            rule: Some(rule.text.clone()),
+            name: name.map(Into::into),
+        };
         let rule_for = |subject: &str| Some(narrowest(subject, port, transport));
         let address = match place {
-            Place::Member(_) => return Ok(Permit { rule: None, name: names.first().map(|it| it.to_string()) }),
+            Place::Member(_) => {
+                return Ok(Permit { rule: None, name: names.first().map(|it| it.to_string()) });
+            }
             Place::Host => {
                 let why = if self.net == Net::None { NO_NETWORK } else { "the host is closed to the guest" };
                 let rule = allows().find(|rule| rule.subject == Subject::Host);
@@ -166,7 +175,8 @@ impl Policy {
         }
         // QUIC's name cannot be read, and its clients fall back to TCP.
         let is_quic = (port, transport) == (443, Transport::Udp);
-        let rule_of = |name: &str| allows().find(|it| it.has_name(name) && (!is_quic || it.transport.is_some()));
+        let rule_of =
+            |name: &str| allows().find(|it| it.has_name(name) && (!is_quic || it.transport.is_some()));
         if let Some((rule, name)) = agreeing.iter().find_map(|&name| Some((rule_of(name)?, name))) {
             return Ok(permit(rule, Some(name)));
         }
@@ -178,7 +188,9 @@ impl Policy {
             (_, Claim::Name(claimed), Some(name)) if agreeing.is_empty() => {
                 refuse(format!("it asked for {claimed} at an address of {name}"), needed)
             }
-            (_, Claim::Hidden, Some(name)) => refuse(format!("it does not name {name} in SNI or Host"), needed),
+            (_, Claim::Hidden, Some(name)) => {
+                refuse(format!("it does not name {name} in SNI or Host"), needed)
+            }
             _ => refuse(NO_RULE, needed),
         }
     }
@@ -187,13 +199,14 @@ impl Policy {
     /// only to connections that cannot show that they mean another.
     fn undenied_names<'a>(&self, attempt: &Attempt<'a>) -> Result<Vec<&'a str>, Denial> {
         // A preset's ports are those that its hosts need. To deny it is to deny the hosts.
-        let applies = |rule: &&Rule| rule.text.starts_with('@') || rule.has_port(attempt.port, attempt.transport);
+        let applies =
+            |rule: &&Rule| rule.text.starts_with('@') || rule.has_port(attempt.port, attempt.transport);
         let denies = || self.deny.iter().filter(applies);
         let of_name = |name: &str| denies().find(|rule| rule.has_name(name));
         let of_place = denies().find(|rule| match attempt.place {
-            Place::Address(address) | Place::Member(address) => rule
-                .range()
-                .is_some_and(|range| range.contains(&address) || embedded(address).is_some_and(|it| range.contains(&it))),
+            Place::Address(address) | Place::Member(address) => rule.range().is_some_and(|range| {
+                range.contains(&address) || embedded(address).is_some_and(|it| range.contains(&it))
+            }),
             Place::Host => rule.subject == Subject::Host,
             Place::BehindProxy => false,
         });
@@ -210,6 +223,16 @@ impl Policy {
     }
 }
 
+/// Whether an allow rule opens an address that `--net public` does not: the host, or a private or link-local one.
+pub fn opens_host_network(rule: &str) -> Result<bool> {
+    let opens = |rule: &Rule| match rule.range().map(|range| (range, class(range.network()))) {
+        Some((range, Class::Private(all))) => all.contains(&range),
+        Some((_, class)) => class == Class::Metadata,
+        None => rule.subject == Subject::Host,
+    };
+    Ok(Rule::parse(rule)?.iter().any(opens))
+}
+
 /// The narrowest rules that allow all that was reached, or with `denied`, all that was refused.
 pub fn needed_rules<'a>(entries: impl IntoIterator<Item = &'a EgressEntry>, denied: bool) -> Vec<String> {
     let (mut rules, mut lookups, mut reached) = (BTreeSet::new(), BTreeSet::new(), BTreeSet::new());
@@ -224,10 +247,11 @@ pub fn needed_rules<'a>(entries: impl IntoIterator<Item = &'a EgressEntry>, deni
             }
             _ => continue,
         };
-        let subject = match Rule::parse(rule).ok().and_then(|mut rules| rules.pop()).map(|rule| rule.subject) {
+        let subject = match Rule::parse(rule).ok().and_then(|mut rules| rules.pop()).map(|rule| rule.subject)
+        {
             Some(Subject::Host) => Some("host".into()),
             Some(Subject::Range(_)) => entry.address.map(|address| address.to_string()),
-            _ => entry.name.clone().inspect(|name| drop(reached.insert(name.clone()))),
+            _ => entry.name.clone().inspect(|name| _ = reached.insert(name.clone())),
         };
         rules.extend(subject.zip(entry.port).map(|(subject, port)| narrowest(&subject, port, transport)));
     }

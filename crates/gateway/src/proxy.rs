@@ -50,11 +50,14 @@ impl Proxy {
     /// `url` is `[http://][USER:PASSWORD@]HOST[:PORT]`, and `no_proxy` is a list as in NO_PROXY.
     pub fn new(url: &str, no_proxy: &str) -> Result<Proxy> {
         let (scheme, rest) = url.split_once("://").unwrap_or(("http", url));
-        let (credentials, place) = rest.rsplit_once('@').map_or((None, rest), |(user, place)| (Some(user), place));
+        let (credentials, place) =
+            rest.rsplit_once('@').map_or((None, rest), |(user, place)| (Some(user), place));
         let place = place.trim_end_matches('/');
         let (host, port) = place.rsplit_once(':').filter(|_| !place.ends_with(']')).unwrap_or((place, "80"));
-        let is_host = domain(host).is_some() || parse_ip(host).is_some_and(|it| it.is_ipv4() != host.starts_with('['));
-        if !scheme.eq_ignore_ascii_case("http") || !is_host || !port.parse::<u16>().is_ok_and(|port| port > 0) {
+        let is_host =
+            domain(host).is_some() || parse_ip(host).is_some_and(|it| it.is_ipv4() != host.starts_with('['));
+        if !scheme.eq_ignore_ascii_case("http") || !is_host || !port.parse::<u16>().is_ok_and(|port| port > 0)
+        {
             return Err(Error::invalid(format!("`{scheme}://{place}` is not an HTTP proxy"))
                 .hint("write http://[USER:PASSWORD@]HOST:PORT; https and socks proxies are not supported"));
         }
@@ -70,19 +73,25 @@ impl Proxy {
     /// The proxy that `https_proxy`, `http_proxy` or `all_proxy` names, with `no_proxy`, in either case.
     pub fn from_env(variable: impl Fn(&str) -> Option<String>) -> Result<Option<Proxy>> {
         let get = |name: &str| {
-            [name.into(), name.to_uppercase()].into_iter().find_map(|it| Some((variable(&it).filter(|it| !it.is_empty())?, it)))
+            [name.into(), name.to_uppercase()]
+                .into_iter()
+                .find_map(|it| Some((variable(&it).filter(|it| !it.is_empty())?, it)))
         };
         let Some((url, name)) = ["https_proxy", "http_proxy", "all_proxy"].into_iter().find_map(get) else {
             return Ok(None);
         };
-        Proxy::new(&url, &get("no_proxy").unwrap_or_default().0).map(Some).map_err(|error| error.context(name))
+        Proxy::new(&url, &get("no_proxy").unwrap_or_default().0)
+            .map(Some)
+            .map_err(|error| error.context(name))
     }
 
     /// Whether a connection goes through it. With port 0, whether any might.
     pub(crate) fn is_for(&self, name: Option<&str>, address: Option<IpAddr>, port: u16) -> bool {
         !self.0.exceptions.iter().filter(|rule| rule.has_port(port, Transport::Tcp)).any(|rule| {
             name.is_some_and(|name| rule.has_name(name))
-                || rule.range().is_some_and(|range| address.map_or(range.prefix_len() == 0, |it| range.contains(&it)))
+                || rule
+                    .range()
+                    .is_some_and(|range| address.map_or(range.prefix_len() == 0, |it| range.contains(&it)))
         })
     }
 
@@ -93,7 +102,8 @@ impl Proxy {
         let failed = |why: &dyn fmt::Display| io::Error::other(format!("the proxy {address}: {why}"));
         let ask = async {
             let mut stream = TcpStream::connect(address).await?;
-            let request = format!("CONNECT {host}:{port} HTTP/1.1\r\nHost: {host}:{port}\r\n{authorization}\r\n");
+            let request =
+                format!("CONNECT {host}:{port} HTTP/1.1\r\nHost: {host}:{port}\r\n{authorization}\r\n");
             stream.write_all(request.as_bytes()).await?;
             // Byte by byte, since what follows is the server's.
             let mut head = Vec::new();
@@ -150,15 +160,22 @@ mod tests {
         ] {
             assert_eq!(format!("{:?}", Proxy::new(url, "").unwrap()), shown);
         }
-        assert_eq!(Proxy::new("me:p%40ss@a", "").unwrap().0.authorization, "Proxy-Authorization: Basic bWU6cEBzcw==\r\n");
-        for url in ["", "socks5://me:secret@a:1", "https://a", "http://a:0", "http://me:secret@a:b", "http://a/b"] {
+        assert_eq!(
+            Proxy::new("me:p%40ss@a", "").unwrap().0.authorization,
+            "Proxy-Authorization: Basic bWU6cEBzcw==\r\n"
+        );
+        for url in
+            ["", "socks5://me:secret@a:1", "https://a", "http://a:0", "http://me:secret@a:b", "http://a/b"]
+        {
             assert!(!Proxy::new(url, "").unwrap_err().message.contains("secret"));
         }
     }
 
     #[test]
     fn no_proxy_takes_names_ranges_ports_and_a_star() {
-        let proxy = Proxy::new("a:1", "localhost, .corp.example,*.lab.example,10.0.0.0/8,b.example:22,<local>").unwrap();
+        let proxy =
+            Proxy::new("a:1", "localhost, .corp.example,*.lab.example,10.0.0.0/8,b.example:22,<local>")
+                .unwrap();
         for name in ["corp.example", "x.corp.example", "x.lab.example"] {
             assert!(!proxy.is_for(Some(name), None, 443), "{name}");
         }

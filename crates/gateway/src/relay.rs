@@ -52,8 +52,20 @@ struct Relay<'a, W> {
 }
 
 /// Runs until both directions have ended, or the watcher stops it. Then what was not passed is still pending.
-pub async fn relay<W: Watcher>(guest: &mut GuestStream, upstream: &mut Upstream, watcher: &mut W) -> Option<W::Reason> {
-    let mut relay = Relay { guest, upstream, watcher, cleared: 0, replacement: Vec::new(), is_waiting: false, is_last: false };
+pub async fn relay<W: Watcher>(
+    guest: &mut GuestStream,
+    upstream: &mut Upstream,
+    watcher: &mut W,
+) -> Option<W::Reason> {
+    let mut relay = Relay {
+        guest,
+        upstream,
+        watcher,
+        cleared: 0,
+        replacement: Vec::new(),
+        is_waiting: false,
+        is_last: false,
+    };
     // Whether each direction ended well.
     let (mut up, mut down) = (None, None);
     std::future::poll_fn(|cx| {

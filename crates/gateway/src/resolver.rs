@@ -97,14 +97,17 @@ async fn exchange(server: SocketAddr, name: &str, kind: QTYPE) -> io::Result<Ans
     *query.opt_mut() = Some(OPT { opt_codes: Vec::new(), udp_packet_size: DATAGRAM, version: 0 });
     let bytes = query.build_bytes_vec().map_err(io::Error::other)?;
     let understand = |reply: &[u8]| {
-        let reply = Packet::parse(reply).ok().filter(|it| it.id() == query.id() && it.has_flags(PacketFlag::RESPONSE))?;
+        let reply = Packet::parse(reply)
+            .ok()
+            .filter(|it| it.id() == query.id() && it.has_flags(PacketFlag::RESPONSE))?;
         let is_ours = |it: &Question| it.qtype == kind && it.qname.to_string().eq_ignore_ascii_case(name);
         reply.questions.iter().all(is_ours).then(|| Answer {
             code: reply.rcode(),
             records: reply.answers.into_iter().map(ResourceRecord::into_owned).collect(),
         })
     };
-    let any: IpAddr = if server.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let any: IpAddr =
+        if server.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
     let socket = UdpSocket::bind((any, 0)).await?;
     socket.connect(server).await?;
     socket.send(&bytes).await?;
@@ -129,11 +132,20 @@ mod tests {
     #[test]
     fn the_hosts_files_are_read_as_its_c_library_reads_them() {
         let servers = |text| servers_in(text).iter().map(SocketAddr::to_string).collect::<Vec<_>>();
-        assert_eq!(servers("# stub\nnameserver 127.0.0.53\noptions edns0 trust-ad\nsearch .\n"), ["127.0.0.53:53"]);
-        assert_eq!(servers("nameserver\tfe80::1%lo ; x\r\nnameserver x\n#nameserver ::1"), ["[fe80::1%1]:53"]);
+        assert_eq!(
+            servers("# stub\nnameserver 127.0.0.53\noptions edns0 trust-ad\nsearch .\n"),
+            ["127.0.0.53:53"]
+        );
+        assert_eq!(
+            servers("nameserver\tfe80::1%lo ; x\r\nnameserver x\n#nameserver ::1"),
+            ["[fe80::1%1]:53"]
+        );
         assert_eq!(servers(""), ["127.0.0.1:53"]);
         let hosts = "192.0.2.1 a B # c\n\n2001:db8::1\tb\nb\n";
-        assert_eq!(listed_in(hosts, "b").iter().map(IpAddr::to_string).collect::<Vec<_>>(), ["192.0.2.1", "2001:db8::1"]);
+        assert_eq!(
+            listed_in(hosts, "b").iter().map(IpAddr::to_string).collect::<Vec<_>>(),
+            ["192.0.2.1", "2001:db8::1"]
+        );
         assert!(listed_in(hosts, "c").is_empty());
     }
 }

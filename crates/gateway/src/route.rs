@@ -49,7 +49,8 @@ impl Target {
 
     pub fn route(&self, config: &Config, claim: &Claim) -> Result<(Route, Permit), Denial> {
         let (address, port, transport) = (self.remote.ip(), self.remote.port(), self.transport);
-        let ask = |place| config.policy.connection(&Attempt { place, port, transport, names: &self.names, claim });
+        let ask =
+            |place| config.policy.connection(&Attempt { place, port, transport, names: &self.names, claim });
         let nothing = |why: &str| Err(Denial { why: why.into(), rule: None });
         if is_at(GATEWAY, address) {
             return match port {
@@ -58,7 +59,10 @@ impl Target {
             };
         } else if is_at(SERVICES, address) {
             return match config.services.iter().find(|it| it.port == port && transport == Transport::Tcp) {
-                Some(it) => Ok((Route::Service(it.endpoint.clone()), Permit { rule: None, name: Some(it.name.clone()) })),
+                Some(it) => Ok((
+                    Route::Service(it.endpoint.clone()),
+                    Permit { rule: None, name: Some(it.name.clone()) },
+                )),
                 None => nothing("marcot offers nothing at this port"),
             };
         } else if is_at(HOST, address) {
@@ -74,7 +78,8 @@ impl Target {
         let is_made_up = config.proxy.is_some() && proxy::is_made_up(address);
         let permit = ask(if is_made_up { Place::BehindProxy } else { Place::Address(address) })?;
         let takes_it = |proxy: &&Proxy| {
-            is_made_up || (transport == Transport::Tcp && proxy.is_for(permit.name.as_deref(), Some(address), port))
+            is_made_up
+                || (transport == Transport::Tcp && proxy.is_for(permit.name.as_deref(), Some(address), port))
         };
         let route = match (config.proxy.as_ref().filter(takes_it), &permit.name, address) {
             (Some(_), ..) if transport == Transport::Udp => return nothing("the proxy carries only TCP"),

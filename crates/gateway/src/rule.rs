@@ -50,7 +50,8 @@ pub struct Rule {
 pub fn domain(text: &str) -> Option<String> {
     let name = text.strip_suffix('.').unwrap_or(text).to_ascii_lowercase();
     let is_label = |label: &str| {
-        (1..=63).contains(&label.len()) && label.bytes().all(|c| c.is_ascii_alphanumeric() || b"-_".contains(&c))
+        (1..=63).contains(&label.len())
+            && label.bytes().all(|c| c.is_ascii_alphanumeric() || b"-_".contains(&c))
     };
     let last = name.rsplit('.').next()?;
     let is_number = match last.strip_prefix("0x") {
@@ -77,11 +78,17 @@ fn subject(text: &str) -> Result<Subject, String> {
         (_, Some(name)) if name == "host" || name == HOST_NAME => Ok(Subject::Host),
         (_, Some(name)) => Ok(Subject::Domain(name)),
         _ if !text.is_ascii() => Err("write an international name in its xn-- form".into()),
-        _ if text == "*" => Err("`--net public` allows the internet; 0.0.0.0/0 and ::/0 are every address".into()),
-        _ if text.contains('*') => Err("a * can only stand for the front of a name, as in *.example.com".into()),
-        _ => Err("write (DOMAIN | *.DOMAIN | IP | CIDR | host)[:PORTS][/tcp|/udp], such as example.com:443, \
+        _ if text == "*" => {
+            Err("`--net public` allows the internet; 0.0.0.0/0 and ::/0 are every address".into())
+        }
+        _ if text.contains('*') => {
+            Err("a * can only stand for the front of a name, as in *.example.com".into())
+        }
+        _ => {
+            Err("write (DOMAIN | *.DOMAIN | IP | CIDR | host)[:PORTS][/tcp|/udp], such as example.com:443, \
                   10.1.0.0/16 or [2001:db8::1]:53/udp"
-            .into()),
+                .into())
+        }
     }
 }
 
@@ -102,7 +109,9 @@ impl Rule {
             None if text.starts_with('@') => {
                 return Err(bad(format!("the presets are {}", PRESETS.map(|(name, _)| name).join(", "))));
             }
-            None if text.contains("://") => return Err(bad("name a host, not a URL: example.com:443".into())),
+            None if text.contains("://") => {
+                return Err(bad("name a host, not a URL: example.com:443".into()));
+            }
             None => vec![text],
         };
         let one = |part| {

@@ -61,7 +61,10 @@ impl Connection {
     fn wake(&mut self) {
         let tcp = &self.tcp;
         let is_readable = !tcp.incoming.is_empty() || tcp.has_fin || tcp.is_over();
-        [self.reader.take_if(|_| is_readable), self.writer.take()].into_iter().flatten().for_each(Waker::wake);
+        [self.reader.take_if(|_| is_readable), self.writer.take()]
+            .into_iter()
+            .flatten()
+            .for_each(Waker::wake);
     }
 }
 
@@ -117,7 +120,8 @@ impl Stack {
     fn insert(&mut self, ends: Ends, syn: Option<&TcpRepr>) -> Id {
         self.last_id += 1;
         let tcp = Tcp::new(syn, rand::random(), self.limit());
-        self.connections.insert(self.last_id, Connection { tcp, ends, reader: None, writer: None, is_queued: false });
+        self.connections
+            .insert(self.last_id, Connection { tcp, ends, reader: None, writer: None, is_queued: false });
         self.index.insert(ends, self.last_id);
         self.last_id
     }
@@ -176,7 +180,8 @@ impl Stack {
         if !is_done && !std::mem::replace(&mut connection.is_queued, true) {
             self.queue.push_back(id);
         }
-        let alarm = connection.tcp.deadline.filter(|deadline| self.alarm.is_none_or(|alarm| *deadline < alarm));
+        let alarm =
+            connection.tcp.deadline.filter(|deadline| self.alarm.is_none_or(|alarm| *deadline < alarm));
         self.alarm = alarm.or(self.alarm);
         if connection.tcp.is_over() {
             connection.wake();

@@ -48,7 +48,9 @@ impl GuestStream {
     ) -> Poll<io::Result<T>> {
         let mut stack = lock(&self.stack);
         let limit = stack.limit();
-        let Some(connection) = stack.get(self.id).filter(|it| it.tcp.phase != Phase::Reset) else { return reset() };
+        let Some(connection) = stack.get(self.id).filter(|it| it.tcp.phase != Phase::Reset) else {
+            return reset();
+        };
         check(connection, limit).map(Ok).map_or_else(
             || {
                 connection.writer = Some(cx.waker().clone());

@@ -104,7 +104,11 @@ pub fn refuse(segment: &TcpRepr, sink: &mut impl Sink) {
         (TcpControl::Rst, _) => {}
         (_, Some(ack)) => sink.send(&bare(TcpControl::Rst, number(ack), None)),
         (_, None) => {
-            sink.send(&bare(TcpControl::Rst, 0, Some(advance(number(segment.seq_number), segment.segment_len()))));
+            sink.send(&bare(
+                TcpControl::Rst,
+                0,
+                Some(advance(number(segment.seq_number), segment.segment_len())),
+            ));
         }
     }
 }
@@ -317,7 +321,8 @@ impl Tcp {
         }
         while self.sent < end && !sink.is_full() {
             let (front, back) = self.outgoing.as_slices();
-            let rest = if self.sent < front.len() { &front[self.sent..] } else { &back[self.sent - front.len()..] };
+            let rest =
+                if self.sent < front.len() { &front[self.sent..] } else { &back[self.sent - front.len()..] };
             let payload = &rest[..rest.len().min(self.guest_segment).min(end - self.sent)];
             let is_last = self.sent + payload.len() == self.outgoing.len() && end > self.outgoing.len();
             let control = if is_last { TcpControl::Fin } else { TcpControl::Psh };

@@ -22,7 +22,7 @@ use crate::flow::{Flow, Origin};
 use crate::gateway::Shared;
 use crate::packet::{self, Ends, is_at};
 use crate::route::{Route, Target};
-use crate::{dns, lock};
+use crate::{dns, lock, register};
 
 const IDLE: Duration = Duration::from_secs(60);
 /// The bytes that may wait to be sent, in all flows together.
@@ -39,7 +39,11 @@ pub struct Table {
 
 impl Default for Table {
     fn default() -> Table {
-        Table { flows: Mutex::default(), room: Arc::new(Semaphore::new(QUEUED)), last_refused: Mutex::default() }
+        Table {
+            flows: Mutex::default(),
+            room: Arc::new(Semaphore::new(QUEUED)),
+            last_refused: Mutex::default(),
+        }
     }
 }
 
@@ -69,7 +73,8 @@ pub async fn receive_with<T>(
 ) -> io::Result<T> {
     let read = |socket: &Socket| {
         let mut scratch = [MaybeUninit::uninit(); 1 << 16];
-        let ((payload, _), _, from) = rustix::net::recvfrom(socket.as_fd(), &mut scratch, RecvFlags::empty())?;
+        let ((payload, _), _, from) =
+            rustix::net::recvfrom(socket.as_fd(), &mut scratch, RecvFlags::empty())?;
         Ok(take(payload, from))
     };
     socket.async_io(Interest::READABLE | Interest::ERROR, read).await
@@ -123,7 +128,7 @@ fn open(shared: &Arc<Shared>, ends: Ends) -> Option<()> {
             }
             _ => return Err(io::Error::other("it takes no UDP")),
         };
-        Ok(Peer::Connected(AsyncFd::new(socket)?, prefix))
+        Ok(Peer::Connected(register(socket)?, prefix))
     };
     connect().map(|peer| start(&flow, ends, peer)).map_err(|error| flow.fail(error)).ok()
 }

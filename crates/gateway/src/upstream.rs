@@ -55,7 +55,8 @@ impl Meter {
         let (now, mut paid_at) = (Instant::now(), lock(&self.paid_at));
         // A little credit makes up for timers that ring late.
         let earliest = now.checked_sub(Duration::from_millis(20)).unwrap_or(now);
-        let until = paid_at.unwrap_or(earliest).max(earliest) + Duration::from_secs_f64(count as f64 / rate as f64);
+        let until =
+            paid_at.unwrap_or(earliest).max(earliest) + Duration::from_secs_f64(count as f64 / rate as f64);
         *paid_at = Some(until);
         (until > now).then_some(until)
     }
@@ -108,9 +109,11 @@ impl Upstream {
         if let Socket::Tcp(stream) = &socket {
             // The guest's own options do not reach this socket. It has gathered its small writes already.
             let _ = stream.set_nodelay(true);
-            let _ = SockRef::from(stream).set_tcp_keepalive(&TcpKeepalive::new().with_time(Duration::from_secs(60)));
+            let _ = SockRef::from(stream)
+                .set_tcp_keepalive(&TcpKeepalive::new().with_time(Duration::from_secs(60)));
         }
-        let [reading, writing] = [&flow.shared.received, &flow.shared.sent].map(|it| Rest::until(it.spend(0, None)));
+        let [reading, writing] =
+            [&flow.shared.received, &flow.shared.sent].map(|it| Rest::until(it.spend(0, None)));
         Upstream { socket, flow, reading, writing, is_broken: false }
     }
 }
