@@ -122,7 +122,7 @@ impl Verb {
                     Some(_) => format!("{}\n", it.host),
                     None => format!("{} -> {}\n", name(it), it.host),
                 };
-                session.out.reply(&reply, |reply| reply.ports.iter().map(row).collect());
+                session.out.reply(&reply, |reply| reply.ports.iter().map(row).collect::<String>());
                 Ok(crate::SUCCESS)
             }
             Verb::Network(NetworkVerb::Create { name }) => {
