@@ -23,6 +23,7 @@ mod logs;
 mod machines;
 mod models;
 mod reading;
+mod serving;
 mod storage;
 mod terminal;
 mod transfer;
@@ -46,6 +47,7 @@ fn main() -> std::process::ExitCode {
         machines::CASES,
         models::CASES,
         reading::CASES,
+        serving::CASES,
         storage::CASES,
         terminal::CASES,
         transfer::CASES,

@@ -8,6 +8,7 @@ mod nodes;
 mod plain;
 pub mod process;
 mod sandbox;
+mod server;
 mod shared;
 mod world;
 
@@ -22,6 +23,7 @@ pub use image::{Image, sha256};
 use libtest_mimic::{Arguments, Failed, Trial};
 pub use marcot::api::*;
 pub use sandbox::Sandbox;
+pub use server::{Server, TOKEN};
 pub use world::World;
 
 pub const BUSYBOX: &str = "builtin:busybox";
@@ -142,9 +144,9 @@ thread_local! {
     static PANIC: RefCell<Option<String>> = const { RefCell::new(None) };
 }
 
-fn run(case: &Case, mode: Mode) -> Result<(), Failed> {
+fn run(case: &Case, mode: Mode, remote: bool) -> Result<(), Failed> {
     let explain = |_| PANIC.take().unwrap_or_default();
-    let world = catch_unwind(|| World::new(mode)).map_err(explain)?;
+    let world = catch_unwind(|| World::new(mode, remote)).map_err(explain)?;
     let outcome = catch_unwind(AssertUnwindSafe(|| (case.body)(&world))).map_err(explain);
     let transcript = world.transcript();
     let cleaned = catch_unwind(AssertUnwindSafe(|| world.clean_up())).map_err(explain);
@@ -174,10 +176,20 @@ pub fn main(modules: &[&'static [Case]]) -> ExitCode {
         for (mode, needs_root) in
             case.modes.iter().flat_map(|set| set.list.iter().map(|&mode| (mode, set.needs_root)))
         {
-            let name =
-                format!("{}::{}::{}", mode.name(), case.module.trim_start_matches("behaviour::"), case.name);
+            let module = case.module.trim_start_matches("behaviour::");
             let needs_root = needs_root || USERS.list.contains(&mode);
-            trials.push(Trial::test(name, move || run(case, mode)).with_ignored_flag(needs_root && !is_root));
+            for remote in [false].into_iter().chain(server::has_twin(mode, module, case.name).then_some(true))
+            {
+                let name = format!(
+                    "{}{}::{module}::{}",
+                    mode.name(),
+                    if remote { "_remote" } else { "" },
+                    case.name
+                );
+                // `make test-long` runs those of `vm_remote`.
+                let ignored = (needs_root && !is_root) || (remote && mode == Mode::Vm);
+                trials.push(Trial::test(name, move || run(case, mode, remote)).with_ignored_flag(ignored));
+            }
         }
     }
     trials.sort_by(|a, b| a.name().cmp(b.name()));

@@ -9,12 +9,15 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::{fs, io};
 
 use super::command::{Transcript, Words};
-use super::{BUSYBOX, Backend, Cmd, Code, Done, Error, Mode, Sandbox, Sandboxes, plain, shared};
+use super::{BUSYBOX, Backend, Cmd, Code, Done, Error, Mode, Sandbox, Sandboxes, Server, plain, shared};
 
 pub struct World {
     pub mode: Mode,
     /// The test's own directory, where every command starts.
     pub dir: PathBuf,
+    /// Whether the CLI goes through a server, which is started when it is first needed.
+    pub remote: bool,
+    server: RefCell<Option<Server>>,
     id: String,
     names: Cell<u32>,
     home: RefCell<PathBuf>,
@@ -29,12 +32,13 @@ fn once(key: String, work: impl FnOnce()) {
 }
 
 impl World {
-    pub(super) fn new(mode: Mode) -> World {
+    pub(super) fn new(mode: Mode, remote: bool) -> World {
         static COUNT: AtomicU32 = AtomicU32::new(0);
         let (id, user) = (format!("t{}", COUNT.fetch_add(1, Ordering::Relaxed)), shared::user(mode));
         let home = shared::directory(&format!("homes/{}", user.unwrap_or(0)), user).into();
         let dir = shared::directory(&id, user);
-        let world = World { mode, dir, id, names: Cell::new(0), home, transcript: Transcript::default() };
+        let (names, server, transcript) = Default::default();
+        let world = World { mode, dir, remote, server, id, names, home, transcript };
         if world.is_vm() {
             world.install_kernel();
             once(format!("template in {:?}", world.home()), || drop(world.run("", BUSYBOX, "true").ok()));
@@ -53,6 +57,7 @@ impl World {
     /// Leaves the run's home for a new one at this place in the test's directory.
     pub fn use_own_home(&self, name: &str) {
         self.home.replace(self.dir.join(name));
+        self.server.take();
         if self.is_vm() {
             self.install_kernel();
         }
@@ -99,6 +104,15 @@ impl World {
     }
 
     pub fn marcot(&self, words: impl Words) -> Cmd {
+        if !self.remote {
+            return self.local_marcot(words);
+        }
+        let start = || Server::start(self.serve("--grant all"));
+        self.server.borrow_mut().get_or_insert_with(start).marcot(self, words)
+    }
+
+    /// On the home itself, in any mode.
+    pub fn local_marcot(&self, words: impl Words) -> Cmd {
         let marcot = self.host(&*shared::MARCOT, words);
         marcot.env("MARCOT_HOME", self.home()).env("MARCOT_BACKEND", self.mode.backend().to_string())
     }
@@ -186,6 +200,7 @@ impl World {
         if self.home().starts_with(&self.dir) {
             super::eventually("no sandbox is left on disk", || self.sandbox_dirs().is_empty());
         }
+        self.server.take();
         remove_tree(&self.dir).unwrap();
     }
 }

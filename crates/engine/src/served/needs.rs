@@ -84,11 +84,13 @@ impl Needs {
     fn options(&mut self, options: &Options) -> Result<()> {
         #[rustfmt::skip]
         let Options {
-            backend, allow, ports, dns, proxy, upstream_ca,
+            backend, allow, ports, dns, proxy, upstream_ca, mounts, assets, model,
+            // These are read through `all_secrets`.
+            secrets: _, secret_files: _,
             cpus: _, memory: _, disk: _, pids: _, env: _, user: _, workdir: _, entrypoint: _, hostname: _,
             tmpfs: _, rlimits: _, labels: _, idle_timeout: _, on_idle: _, max_duration: _, history: _,
             history_limit: _, ignore: _, guest_history: _, net: _, deny: _, network: _, max_connections: _,
-            bandwidth: _, ..
+            bandwidth: _, secret_values: _, ttl: _, on_expiry: _, ..
         } = options;
         self.add(*backend == Some(Backend::Namespace), Grant::Namespace, "the namespace backend");
         for rule in allow {
@@ -100,6 +102,28 @@ impl Needs {
         self.add(!ports.is_empty(), Grant::HostNetwork, "published ports");
         self.add(!dns.is_empty(), Grant::HostNetwork, "a choice of resolver");
         self.add(proxy.is_some(), Grant::HostNetwork, "a choice of proxy");
+        for mount in mounts {
+            let Mount { source, read_only, .. } = mount.parse()?;
+            match source {
+                MountSource::Host(dir) => {
+                    self.path(&dir, if read_only { Access::Read } else { Access::Write })?
+                }
+                MountSource::Volume(_) => {}
+            }
+        }
+        assets.values().try_for_each(|file| self.path(file.as_ref(), Access::Read))?;
+        match model {
+            Some(file) if is_model_file(file) => self.path(file.as_ref(), Access::Read)?,
+            _ => self.add(model.is_some(), Grant::Admin, "models on the host"),
+        }
+        for Secret { source, hosts, .. } in options.all_secrets()? {
+            let hosts =
+                hosts.iter().map(|host| Some(host.to_string())).chain(hosts.is_empty().then_some(None));
+            for host in hosts.filter(|_| source != SecretSource::Given) {
+                let what = format!("the secret {source} for {}", host.as_deref().unwrap_or("a file"));
+                self.add(true, Grant::Secret { source: source.to_string(), host }, what);
+            }
+        }
         upstream_ca.iter().try_for_each(|path| self.path(path, Access::Read))
     }
 
@@ -116,6 +140,7 @@ impl Needs {
 
             R::Exec(Exec { sandbox, .. })
             | R::Attach(Attach { sandbox, .. })
+            | R::SendInput(SendInput { sandbox, .. })
             | R::Connect(Connect { sandbox, .. })
             | R::Start(Start { sandbox, .. })
             | R::Restart(Restart { sandbox, .. })
@@ -163,17 +188,19 @@ impl Needs {
                     KernelSource::Auto | KernelSource::Package { .. } | KernelSource::Host { .. } => {}
                 }
             }
+            R::ModelPull(_) | R::ModelRemove(_) | R::ModelPrune(_) => self.add(true, Grant::Admin, "models on the host"),
             R::QuarantineRelease(_) => self.add(true, Grant::Admin, "the end of a quarantine"),
 
             // These read or change only what is marcot's own.
             R::List(_) | R::Inspect(_) | R::Stop(_) | R::Kill(_) | R::Pause(_) | R::Resume(_) => {}
             R::Suspend(_) | R::Wait(_) | R::Remove(_) | R::Stats(_) | R::Logs(_) | R::Events(_) => {}
-            R::Jobs(_) | R::SendSignal(_) | R::Acknowledge(_) => {}
+            R::Jobs(_) | R::SendSignal(_) | R::Acknowledge(_) | R::Hold(_) | R::Detach(_) => {}
             R::Log(_) | R::Show(_) | R::Cat(_) | R::Tree(_) | R::Diff(_) | R::Undo(_) | R::Redo(_) => {}
             R::Snapshot(_) | R::Tag(_) | R::ListTags(_) | R::DeleteTag(_) | R::DeleteNode(_) => {}
             R::Export(_) | R::ImageList(_) | R::ImageInspect(_) | R::ImageRemove(_) | R::ImagePrune(_) => {}
             R::ListPorts(_) | R::Egress(_) | R::EgressAllowlist(_) | R::Quarantine(_) => {}
             R::NetworkCreate(_) | R::NetworkList(_) | R::NetworkRemove(_) => {}
+            R::VolumeCreate(_) | R::VolumeList(_) | R::VolumeInspect(_) | R::VolumeRemove(_) | R::ModelList(_) => {}
             R::KernelList(_) | R::KernelVerify(_) | R::Doctor(_) | R::Gc(_) | R::Fsck(_) | R::Df(_) => {}
             #[allow(unreachable_patterns)]
             _ => self.add(true, Grant::All, "this operation"),

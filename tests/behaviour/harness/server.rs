@@ -1,0 +1,75 @@
+//! A server, and the modes in which the CLI reaches its sandboxes only through one.
+
+use rustix::process::Signal;
+
+use super::command::Words;
+use super::{Cmd, Mode, Running, World};
+
+pub const TOKEN: &str = "a-token-for-tests";
+
+/// The modules whose tests run again through `--host`.
+const MODULES: &[&str] = &[
+    "basics",
+    "branches",
+    "capture",
+    "cli",
+    "copy",
+    "crashes",
+    "exec",
+    "files",
+    "history",
+    "images",
+    "jobs",
+    "lifecycle",
+    "limits",
+    "logs",
+    "machines",
+    "models",
+    "reading",
+    "storage",
+    "terminal",
+    "transfer",
+];
+
+/// Those of their tests that make sense only on the host itself.
+const LOCAL: &[&str] = &[];
+
+/// Whether a test has a remote twin in this mode.
+pub fn has_twin(mode: Mode, module: &str, test: &str) -> bool {
+    matches!(mode, Mode::Namespace | Mode::Vm) && MODULES.contains(&module) && !LOCAL.contains(&test)
+}
+
+/// Dropping it is `kill -9`.
+pub struct Server {
+    pub url: String,
+    pub process: Running,
+}
+
+impl Server {
+    /// Starts a command of `marcot serve`.
+    #[track_caller]
+    pub fn start(serve: Cmd) -> Server {
+        let mut process = serve.spawn();
+        process.expect("\n");
+        Server { url: process.stdout().lines().next().unwrap().into(), process }
+    }
+
+    /// The CLI with no home of its own to fall back on.
+    pub fn marcot(&self, t: &World, words: impl Words) -> Cmd {
+        let marcot = t.local_marcot(words).env("MARCOT_HOME", "/dev/null/none");
+        marcot.env("MARCOT_HOST", &self.url).env("MARCOT_TOKEN", TOKEN)
+    }
+
+    #[track_caller]
+    pub fn stop(mut self) {
+        self.process.signal(Signal::TERM);
+        self.process.wait().exits(0);
+    }
+}
+
+impl World {
+    /// `marcot serve` on this test's home, at a free port of loopback.
+    pub fn serve(&self, options: impl Words) -> Cmd {
+        self.local_marcot("serve --listen 127.0.0.1:0").args(options).env("MARCOT_TOKEN", TOKEN)
+    }
+}
