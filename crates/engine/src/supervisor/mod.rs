@@ -11,6 +11,7 @@ mod job;
 mod ledger;
 mod moves;
 mod output;
+mod posix;
 mod process;
 mod serve;
 pub(crate) mod services;
