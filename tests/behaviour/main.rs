@@ -24,6 +24,7 @@ mod machines;
 mod models;
 mod reading;
 mod serving;
+mod ssh;
 mod storage;
 mod terminal;
 mod transfer;
@@ -48,6 +49,7 @@ fn main() -> std::process::ExitCode {
         models::CASES,
         reading::CASES,
         serving::CASES,
+        ssh::CASES,
         storage::CASES,
         terminal::CASES,
         transfer::CASES,

@@ -2,7 +2,6 @@
 //!
 //! The matches here have no catch-all, so that a new operation or option does not compile until it is placed.
 
-use std::net::IpAddr;
 use std::path::Path;
 
 use marcot_api::*;
@@ -11,10 +10,6 @@ use marcot_image::HostImage;
 use super::grants::{Grant, Need};
 use super::spool::{STREAM, streamed};
 use crate::Engine;
-
-pub(super) fn is_public(address: IpAddr) -> bool {
-    matches!(address, IpAddr::V4(it) if !(it.is_private() || it.is_loopback() || it.is_link_local() || it.is_unspecified()))
-}
 
 #[derive(Clone, Copy)]
 enum Access {
@@ -90,13 +85,11 @@ impl Needs {
             cpus: _, memory: _, disk: _, pids: _, env: _, user: _, workdir: _, entrypoint: _, hostname: _,
             tmpfs: _, rlimits: _, labels: _, idle_timeout: _, on_idle: _, max_duration: _, history: _,
             history_limit: _, ignore: _, guest_history: _, net: _, deny: _, network: _, max_connections: _,
-            bandwidth: _, secret_values: _, ttl: _, on_expiry: _, ..
+            bandwidth: _, secret_values: _, ttl: _, on_expiry: _, services: _, ..
         } = options;
         self.add(*backend == Some(Backend::Namespace), Grant::Namespace, "the namespace backend");
         for rule in allow {
-            let opens = rule.starts_with("host")
-                || rule.contains("::")
-                || !rule.contains(|c: char| c.is_alphabetic());
+            let opens = marcot_gateway::opens_host_network(rule)?;
             self.add(opens, Grant::HostNetwork, format!("the rule {rule} for its own network"));
         }
         self.add(!ports.is_empty(), Grant::HostNetwork, "published ports");
@@ -141,12 +134,15 @@ impl Needs {
             R::Exec(Exec { sandbox, .. })
             | R::Attach(Attach { sandbox, .. })
             | R::SendInput(SendInput { sandbox, .. })
+            | R::FindAccount(FindAccount { sandbox, .. })
+            | R::GroupChanges(GroupChanges { sandbox, .. })
             | R::Connect(Connect { sandbox, .. })
             | R::Start(Start { sandbox, .. })
             | R::Restart(Restart { sandbox, .. })
             // These bring in files, or processes, of the caller's making.
             | R::Checkout(Checkout { sandbox, .. })
             | R::Restore(Restore { sandbox, .. })
+            | R::SyncFiles(SyncFiles { sandbox, .. })
             | R::Revert(Revert { sandbox, .. })
             | R::Merge(Merge { sandbox, .. }) => self.enter(engine, sandbox)?,
             R::ReadFile(ReadFile { at, .. })
@@ -156,6 +152,9 @@ impl Needs {
             | R::MakeDir(MakeDir { at, .. })
             | R::MoveFile(MoveFile { at, .. })
             | R::RemoveFile(RemoveFile { at, .. })
+            | R::PatchFile(PatchFile { at, .. })
+            | R::SetAttributes(SetAttributes { at, .. })
+            | R::MakeLink(MakeLink { at, .. })
             | R::Glob(Glob { at, .. })
             | R::Grep(Grep { at, .. })
             | R::Watch(Watch { at, .. })
@@ -201,6 +200,8 @@ impl Needs {
             R::ListPorts(_) | R::Egress(_) | R::EgressAllowlist(_) | R::Quarantine(_) => {}
             R::NetworkCreate(_) | R::NetworkList(_) | R::NetworkRemove(_) => {}
             R::VolumeCreate(_) | R::VolumeList(_) | R::VolumeInspect(_) | R::VolumeRemove(_) | R::ModelList(_) => {}
+            R::Import(_) | R::ListUnapplied(_) | R::ReadTree(_) | R::MarkApplied(_) => {}
+            R::Recall(_) | R::Remember(_) => {}
             R::KernelList(_) | R::KernelVerify(_) | R::Doctor(_) | R::Gc(_) | R::Fsck(_) | R::Df(_) => {}
             #[allow(unreachable_patterns)]
             _ => self.add(true, Grant::All, "this operation"),
