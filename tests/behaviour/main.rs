@@ -24,6 +24,7 @@ mod machines;
 mod models;
 mod quarantine;
 mod reading;
+mod serving;
 mod ssh;
 mod storage;
 mod terminal;
@@ -49,6 +50,7 @@ fn main() -> std::process::ExitCode {
         models::CASES,
         quarantine::CASES,
         reading::CASES,
+        serving::CASES,
         ssh::CASES,
         storage::CASES,
         terminal::CASES,

@@ -178,11 +178,13 @@ impl<'a> Apt<'a> {
             }
         };
         let output = output.map_err(|error| match error.kind() {
-            io::ErrorKind::NotFound => {
-                Error::new(Code::MissingDependency, format!("this host has no {program}")).hint(
-                    "packages need Debian or Ubuntu; elsewhere use `marcot kernel install --host` or a file",
-                )
-            }
+            io::ErrorKind::NotFound => Error::new(
+                Code::MissingDependency,
+                format!("this host has no {program}"),
+            )
+            .hint(
+                "packages need Debian or Ubuntu; elsewhere use `marcot kernel install --from-host` or a file",
+            ),
             _ => Error::from(error).context(program),
         })?;
         if output.status.success() {
