@@ -8,6 +8,8 @@ mod copy;
 mod files;
 mod history;
 mod image;
+mod mcp;
+mod network;
 mod options;
 mod sandbox;
 mod serve;
@@ -44,6 +46,8 @@ pub enum Verb {
     #[command(flatten)]
     Transfer(transfer::Verb),
     #[command(flatten)]
+    Network(network::Verb),
+    #[command(flatten)]
     Image(image::Verb),
     /// Make an image from a Dockerfile
     #[command(after_help = build::HELP)]
@@ -51,6 +55,9 @@ pub enum Verb {
     /// Offer the API on a Unix socket or over HTTP
     #[command(after_help = serve::HELP)]
     Serve(serve::Serve),
+    /// Give a model sandboxes, as an MCP server on stdin and stdout
+    #[command(after_help = mcp::HELP)]
+    Mcp(mcp::Mcp),
     #[command(flatten)]
     System(system::Verb),
 }
@@ -71,8 +78,10 @@ impl Verb {
             Verb::Fs(verb) => verb.run(&session()?).await,
             Verb::History(verb) => verb.run(&session()?).await,
             Verb::Transfer(verb) => verb.run(&session()?).await,
+            Verb::Network(verb) => verb.run(&session()?).await,
             Verb::Image(verb) => verb.run(&session()?).await,
             Verb::Serve(verb) => verb.run(out).await,
+            Verb::Mcp(verb) => verb.run(&session()?).await,
             Verb::Build(verb) => verb.run(&session()?).await,
             Verb::System(verb) => verb.run(out).await,
         }

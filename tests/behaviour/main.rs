@@ -23,7 +23,9 @@ mod limits;
 mod logs;
 mod machines;
 mod models;
+mod quarantine;
 mod reading;
+mod serving;
 mod ssh;
 mod storage;
 mod terminal;
@@ -48,7 +50,9 @@ fn main() -> std::process::ExitCode {
         logs::CASES,
         machines::CASES,
         models::CASES,
+        quarantine::CASES,
         reading::CASES,
+        serving::CASES,
         ssh::CASES,
         storage::CASES,
         terminal::CASES,

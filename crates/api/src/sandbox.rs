@@ -447,6 +447,8 @@ pub enum LifecycleKind {
     JobEnded,
     /// The head went to another node.
     Moved,
+    Quarantined,
+    Released,
     Warning,
 }
 

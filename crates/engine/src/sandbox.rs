@@ -308,6 +308,7 @@ impl Engine {
 
     /// Removes the record and the directory. The directory goes first if the disk is too full for the catalog.
     pub(crate) fn erase(&self, sandbox: &Sandbox, lock: &Lock, purge: bool) -> Result<()> {
+        self.leave_network(sandbox, None);
         let forget = || self.store()?.write(|catalog| catalog.remove_sandbox(&sandbox.id, purge));
         let forgotten = forget();
         if forgotten.as_ref().is_err_and(|error| error.code != Code::NoSpace) {

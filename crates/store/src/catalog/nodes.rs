@@ -46,7 +46,7 @@ impl Catalog {
         let parent_seqs = parents.iter().map(|&parent| self.seq(parent)).collect::<Result<Vec<_>>>()?;
         [tree.0, image].into_iter().chain(machine).try_for_each(|hash| self.add_root(hash))?;
         let ordinal = self.charge(&sandbox, &facts)?;
-        let automatic = !matches!(facts.kind, NodeKind::Base | NodeKind::Snapshot);
+        let automatic = !matches!(facts.kind, NodeKind::Base | NodeKind::Snapshot | NodeKind::Evidence);
         let json = serde_json::to_string(&facts).map_err(Error::internal)?;
         self.run(
             "INSERT INTO nodes (id, tree, image, machine, sandbox, ordinal, automatic, created, facts)
