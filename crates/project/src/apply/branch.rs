@@ -1,0 +1,159 @@
+//! Brings the guest's commits to a branch.
+//!
+//! Of the guest's repository only objects are taken, and the id that HEAD leads to. They go into a scratch
+//! repository, and from there into the checkout as one pack, which git checks as it would a stranger's.
+
+use std::io::{Read, Seek};
+
+use marcot_api::{Cat, Code, Error, GitMode, ListUnapplied, Result, Text, Unapplied};
+
+use super::{Applied, Apply, Changed, fetch, turn_into_link, write_new};
+use crate::git::{Checkout, NAME, Scratch, items};
+use crate::host::{as_path, is_within};
+use crate::link::Link;
+use crate::repo::GIT_DIR;
+
+/// How the message of the commit of uncommitted work starts. A later apply replaces such a commit.
+const UNCOMMITTED: &str = "Uncommitted work in ";
+const MAX_REFS: u64 = 64 << 20;
+
+fn is_hex(text: &str) -> bool {
+    text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+}
+
+/// The id of the guest's HEAD, unless its branch has no commit yet.
+fn guest_head(link: &Link, node: &str) -> Result<Option<String>> {
+    let read = |name: &str| {
+        let (mut text, cat) = (Vec::new(), Cat { reference: node.into(), path: format!("{GIT_DIR}/{name}").into() });
+        match link.download(cat).take(MAX_REFS).read_to_end(&mut text).map_err(Error::from) {
+            Err(error) if error.code == Code::NotFound => Ok(None),
+            read => read.map(|_| Some(String::from_utf8_lossy(&text).trim().to_owned())),
+        }
+    };
+    let head = read("HEAD")?.unwrap_or_default();
+    let id = match head.strip_prefix("ref: ") {
+        Some(name) => {
+            let packed = read("packed-refs")?.unwrap_or_default();
+            let packed = packed.lines().find_map(|line| Some(line.strip_suffix(name)?.strip_suffix(' ')?.to_owned()));
+            read(name)?.or(packed)
+        }
+        None => Some(head),
+    };
+    if id.as_ref().is_some_and(|id| !is_hex(id) || ![40, 64].contains(&id.len())) {
+        return Err(Error::new(Code::Corrupt, format!("the guest's {GIT_DIR}/HEAD leads to no commit"))
+            .hint("without --branch, its files are applied to the working tree"));
+    }
+    Ok(id)
+}
+
+fn take_objects(link: &Link, sandbox: &str, scratch: &Scratch) -> Result<()> {
+    let dir = format!("{GIT_DIR}/objects/");
+    let request = ListUnapplied { sandbox: sandbox.into(), all: true, paths: vec![dir.as_str().into()], ..Default::default() };
+    let found = link.ask(request)?;
+    let names = found.files.iter().filter(|it| it.new == Some(GitMode::File));
+    let names: Vec<_> = (names.filter_map(|it| it.path.path.strip_prefix(&dir)?.split_once('/')))
+        .filter(|&(dir, name)| match dir {
+            "pack" => name.ends_with(".pack"),
+            _ => dir.len() == 2 && is_hex(dir) && [38, 62].contains(&name.len()) && is_hex(name),
+        })
+        .collect();
+    let paths = names.iter().map(|(inner, name)| Text::from(format!("{dir}{inner}/{name}"))).collect();
+    fetch(link, &found.new, paths, |index, content| match names[index] {
+        ("pack", _) => {
+            let mut pack = tempfile::tempfile()?;
+            std::io::copy(content, &mut pack)?;
+            pack.rewind()?;
+            scratch.git("index-pack --stdin").reading(pack).run().map(drop)
+        }
+        (inner, name) => {
+            let dir = scratch.join("git/objects").join(inner);
+            fs_err::create_dir_all(&dir)?;
+            write_new(&dir.join(name), None, content)
+        }
+    })
+}
+
+/// The tree of `tip`, with the guest's changed files as they are now.
+fn tree_with(link: &Link, scratch: &Scratch, tip: Option<&str>, (found, files): (&Unapplied, &[Changed])) -> Result<String> {
+    scratch.git("read-tree").arg(tip.unwrap_or("--empty")).run()?;
+    let index = scratch.git("ls-files -z --stage").run()?;
+    let modules = items(&index).filter(|it| it.starts_with(b"160000"));
+    let modules: Vec<_> = modules.filter_map(|it| it.splitn(2, |byte| *byte == b'\t').nth(1)).collect();
+    let (inside, files): (Vec<_>, Vec<_>) = files.iter().partition(|it| modules.iter().any(|dir| is_within(&it.path, dir)));
+    if let Some(first) = inside.first() {
+        let path = as_path(&first.path).display();
+        link.notice(format!("a branch holds no work in a submodule, such as {path}; apply without --branch does"));
+    }
+    let (present, removed): (Vec<&Changed>, Vec<_>) = files.into_iter().partition(|it| it.new.is_some());
+    let place = |file: &Changed| scratch.join("work").join(as_path(&file.path));
+    fetch(link, &found.new, present.iter().map(|it| it.in_guest()).collect(), |index, content| {
+        let path = place(present[index]);
+        path.parent().map_or(Ok(()), fs_err::create_dir_all)?;
+        write_new(&path, present[index].new, content)
+    })?;
+    present.iter().filter(|it| it.new == Some(GitMode::Symlink)).try_for_each(|it| turn_into_link(&place(it)))?;
+    for (flags, files) in [("--force-remove", removed), ("--add --replace", present)] {
+        let paths: Vec<u8> = files.iter().flat_map(|it| [&it.path[..], b"\0"].concat()).collect();
+        scratch.git(&format!("update-index {flags} -z --stdin")).input(paths)?.run()?;
+    }
+    Ok(scratch.git("write-tree --missing-ok").line()?.unwrap_or_default())
+}
+
+pub(super) fn make(
+    link: &Link,
+    checkout: &Checkout,
+    Apply { sandbox, check, .. }: &Apply,
+    name: &str,
+    work: (&Unapplied, &[Changed]),
+    applied: Applied,
+) -> Result<Applied> {
+    let full = format!("refs/heads/{name}");
+    if name.starts_with('-') || checkout.git("check-ref-format").arg(&full).attempt()?.is_none() {
+        return Err(Error::invalid(format!("`{name}` cannot be the name of a branch")));
+    }
+    let (scratch, mut tip) = (checkout.scratch()?, guest_head(link, &work.0.node)?);
+    take_objects(link, sandbox, &scratch)?;
+    let tree = tree_with(link, &scratch, tip.as_deref(), work).map_err(|error| error.context("cannot read the guest's commits"))?;
+    let committed = tip.as_ref().map(|tip| scratch.git("rev-parse").arg(format!("{tip}^{{tree}}")).line()).transpose()?;
+    if !work.1.is_empty() && committed.flatten().as_ref() != Some(&tree) {
+        let commit = scratch.git("commit-tree -m").arg(format!("{UNCOMMITTED}{sandbox}")).arg(&tree);
+        tip = tip.iter().fold(commit, |commit, parent| commit.arg("-p").arg(parent)).line()?;
+    }
+    let range: String = tip.iter().map(|tip| format!("{tip}\n")).chain(checkout.commit("HEAD")?.map(|head| format!("^{head}\n"))).collect();
+    let commits = scratch.git("rev-list --stdin").input(&range)?.line()?.unwrap_or_default().lines().count() as u64;
+    let Some(tip) = tip.filter(|_| commits > 0) else {
+        return Err(Error::new(Code::NotFound, format!("{sandbox} has no commit and no change that HEAD lacks"))
+            .hint(format!("`marcot log {sandbox}` shows what it has done")));
+    };
+
+    if let Some(old) = checkout.commit(&full)? {
+        let last = checkout.git("rev-list --max-count=1 --format=%cn:%s").arg(&old).line()?.unwrap_or_default();
+        let is_ours = last.ends_with(&format!("\n{NAME}:{UNCOMMITTED}{sandbox}"));
+        let kept = if is_ours { checkout.commit(&format!("{old}^"))? } else { Some(old) };
+        let follows = |kept| scratch.git("merge-base --is-ancestor").arg(kept).arg(&tip).attempt();
+        if kept.map(follows).transpose()? == Some(None) {
+            return Err(Error::new(Code::Conflict, format!("the branch {name} has commits that {sandbox} has not"))
+                .hint("name a new branch"));
+        }
+    }
+    let worktrees = checkout.git("worktree list --porcelain").line()?.unwrap_or_default();
+    if worktrees.lines().any(|line| line.strip_prefix("branch ") == Some(&full)) {
+        return Err(Error::new(Code::Conflict, format!("the branch {name} is checked out"))
+            .hint("name a new branch, and merge it"));
+    }
+
+    let mut pack = tempfile::tempfile()?;
+    scratch.git("pack-objects --quiet --revs --local --stdout").input(&range)?.writing(pack.try_clone()?).run()?;
+    pack.rewind()?;
+    // A check puts the pack to the same test, in another scratch repository.
+    let trial = check.then(|| checkout.scratch()).transpose()?;
+    let words = "index-pack --stdin --strict";
+    let receive = trial.as_ref().map_or_else(|| checkout.git(words), |trial| trial.git(words));
+    let refused = |error: Error| Error::new(Code::Corrupt, format!("the guest's commits are refused: {error}"));
+    receive.reading(pack).run().map_err(refused)?;
+    if !check {
+        checkout.git("branch --force --no-track").arg(name).arg(&tip).run()?;
+    }
+    let changes = work.1.iter().map(|file| file.applied(false)).collect();
+    Ok(Applied { changes, commit: Some(tip), commits, ..applied })
+}
