@@ -74,7 +74,9 @@ impl Manner {
         }
         Manner {
             json: ours.iter().any(|word| word == "--json"),
-            runs_command: ["run", "exec", "shell", "attach", "ssh"].iter().any(|verb| ours[at] == *verb),
+            runs_command: ["run", "exec", "shell", "attach", "ssh", "agent"]
+                .iter()
+                .any(|verb| ours[at] == *verb),
         }
     }
 }

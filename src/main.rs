@@ -1,7 +1,6 @@
 //! The `marcot` command: it parses, calls the SDK, and prints. Every rule lives behind the SDK.
 
 mod args;
-mod env_file;
 mod job;
 mod output;
 mod reference;

@@ -5,8 +5,10 @@ use std::io::{self, IsTerminal};
 
 use clap::{Args, Subcommand};
 use marcot::api::{self, Command, Delivery, Error, Exec, Result, Run, Size, Span, Started, Text, Window};
+use marcot_project::Project;
 
 use super::options::{Environment, NewSandbox};
+use super::project::{Sources, prefer_backend, reporter};
 use crate::job::{self, Role};
 use crate::session::Session;
 use crate::show::line;
@@ -21,7 +23,9 @@ builtin:busybox, which needs no registry.
 Examples:
   marcot run builtin:busybox echo hello
   marcot run -it --memory 2g python:3.13
-  marcot run -d --name web nginx";
+  marcot run -d --name web nginx
+  marcot run --repo . python:3.13 -- python3 -m unittest
+  marcot run -f marcot.yaml -- make test";
 
 const EXEC: &str = "\
 Options go before or after SANDBOX, up to `--` or the command's first word. No shell is involved.
@@ -45,8 +49,9 @@ pub enum Verb {
     /// Run a command in a new sandbox
     #[command(after_help = RUN)]
     Run {
-        /// The image to start from
-        image: String,
+        /// The image to start from, unless -f names one
+        #[arg(required_unless_present = "file")]
+        image: Option<String>,
         #[command(flatten)]
         invocation: Invocation,
         /// Remove the sandbox when the command ends, even if it is named or detached
@@ -57,6 +62,8 @@ pub enum Verb {
         command: Vec<OsString>,
         #[command(flatten)]
         sandbox: NewSandbox,
+        #[command(flatten)]
+        sources: Sources,
     },
     /// Run a command in a sandbox, and record what it changed
     #[command(after_help = EXEC)]
@@ -130,6 +137,11 @@ pub struct Context {
 }
 
 impl Invocation {
+    /// The settings of a command that is yet to be named, on the caller's terminal or with no input.
+    pub fn attended(tty: bool) -> Command {
+        Invocation { interactive: tty, tty, ..Invocation::default() }.command(Vec::new())
+    }
+
     fn command(&self, argv: Vec<OsString>) -> Command {
         let mut command = Command {
             argv: argv.into_iter().map(Text::from).collect(),
@@ -161,7 +173,8 @@ impl Invocation {
 
 #[allow(clippy::large_enum_variant, reason = "there is one for each process")]
 enum Request {
-    Run(Run),
+    /// Its `create` is the project's.
+    Run(Run, Project),
     Exec(Exec),
     Attach(api::Attach, Role),
 }
@@ -169,13 +182,19 @@ enum Request {
 impl Verb {
     fn request(self, json: bool) -> Result<Request> {
         Ok(match self {
-            Verb::Run { image, invocation, rm, command, sandbox } => {
-                let create = sandbox.request(Some(image))?;
+            Verb::Run { image, invocation, rm, mut command, sandbox, sources } => {
+                let mut project = sources.project(sandbox.request()?)?;
+                let mut create = std::mem::take(&mut project.create);
+                match create.image.is_some() || create.from.is_some() {
+                    true => drop(command.splice(..0, image.map(OsString::from))),
+                    false => create.image = image,
+                }
+                prefer_backend(&mut create)?;
                 let mut command = invocation.command(command);
                 // A TERM that was typed wins over the inherited one.
                 command.env.retain(|name, _| !create.options.env.contains_key(name));
                 let output = invocation.delivery(json);
-                Request::Run(Run { create, command, detach: invocation.detach, remove: rm, output })
+                Request::Run(Run { create, command, detach: invocation.detach, remove: rm, output }, project)
             }
             Verb::Exec { sandbox, invocation, context, id, command } => {
                 Request::Exec(Exec { id, ..invocation.exec(sandbox, context, command, json)? })
@@ -196,14 +215,27 @@ impl Verb {
 
     pub async fn run(self, session: &Session<'_>) -> Result<Status> {
         let owner = |command: &Command| Role { forwards_stdin: command.stdin, owner: true };
-        match self.request(session.out.json).map_err(|error: Error| error.started(Started::No))? {
-            Request::Run(run) if run.detach => {
+        let request = async {
+            let mut request = self.request(session.out.json)?;
+            if let Request::Run(run, project) = &mut request {
+                let project = Project { create: std::mem::take(&mut run.create), ..std::mem::take(project) };
+                let prepared =
+                    marcot_project::prepare(&session.client, project, reporter(session.out)).await?;
+                run.create = prepared.create;
+                if run.command.argv.is_empty() {
+                    run.command.argv = prepared.command;
+                }
+            }
+            Ok(request)
+        };
+        match request.await.map_err(|error: Error| error.started(Started::No))? {
+            Request::Run(run, _) if run.detach => {
                 session.print(run, |it| format!("{}\n", line(&it.sandbox))).await
             }
             Request::Exec(exec) if exec.detach => {
                 session.print(exec, |it| format!("{}\n", line(&it.job))).await
             }
-            Request::Run(run) => job::attend(session, owner(&run.command), run).await,
+            Request::Run(run, _) => job::attend(session, owner(&run.command), run).await,
             Request::Exec(exec) => job::attend(session, owner(&exec.command), exec).await,
             Request::Attach(attach, role) => job::attend(session, role, attach).await,
         }
@@ -266,7 +298,7 @@ mod tests {
     fn run_gives_its_options_to_the_sandbox() {
         let line =
             "marcot run -it --backend vm image --guest-history -e TERM=vt100 --entrypoint= --json ls -l";
-        let Request::Run(run) = parse(line) else { panic!("it is no run") };
+        let Request::Run(run, _) = parse(line) else { panic!("it is no run") };
         let options = run.create.options;
         assert_eq!((argv(&run.command), run.create.image.unwrap()), ("ls -l".into(), "image".into()));
         assert_eq!((options.entrypoint, options.guest_history), (Some(Vec::new()), Some(true)));

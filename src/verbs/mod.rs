@@ -9,6 +9,7 @@ mod history;
 mod image;
 mod mcp;
 mod options;
+mod project;
 mod sandbox;
 mod serve;
 mod ssh;
@@ -30,6 +31,8 @@ pub enum Verb {
     Command(command::Verb),
     #[command(flatten)]
     Sandbox(sandbox::Verb),
+    #[command(flatten)]
+    Project(project::Verb),
     /// Copy files into, out of or between sandboxes
     #[command(after_help = copy::HELP)]
     Cp(copy::Cp),
@@ -58,7 +61,7 @@ pub enum Verb {
 impl Verb {
     /// Whether it exits with the status of a command in the guest.
     pub fn runs_command(&self) -> bool {
-        matches!(self, Verb::Command(_) | Verb::Ssh(_))
+        matches!(self, Verb::Command(_) | Verb::Ssh(_) | Verb::Project(project::Verb::Agent { .. }))
     }
 
     pub async fn run(self, out: &Output) -> Result<Status> {
@@ -66,6 +69,7 @@ impl Verb {
         match self {
             Verb::Command(verb) => verb.run(&session().map_err(|error| error.started(Started::No))?).await,
             Verb::Sandbox(verb) => verb.run(&session()?).await,
+            Verb::Project(verb) => verb.run(&session()?).await,
             Verb::Cp(verb) => verb.run(&session()?).await,
             Verb::Ssh(verb) => verb.run(&session()?).await,
             Verb::Fs(verb) => verb.run(&session()?).await,

@@ -5,9 +5,9 @@ use std::path::PathBuf;
 
 use clap::Args;
 use marcot::api::{Backend, Create, Error, History, Net, OnIdle, Options, Pull, Result, Rlimit, Size, Span};
+use marcot_project::env_file;
 
 use crate::args::one_of;
-use crate::env_file;
 
 #[derive(Args)]
 pub struct Environment {
@@ -254,24 +254,13 @@ pub struct NewSandbox {
 }
 
 impl NewSandbox {
-    pub fn request(self, image: Option<String>) -> Result<Create> {
-        let mut options = self.settings.options()?;
-        // A sandbox made from a node keeps its parent's backend, whatever the environment prefers.
-        if image.is_some() && options.backend.is_none() {
-            options.backend = preferred_backend()?;
-        }
-        Ok(Create {
-            image,
-            name: self.name,
-            replace: self.replace,
-            pull: self.pull,
-            options,
-            ..Create::default()
-        })
+    pub fn request(self) -> Result<Create> {
+        let (name, options) = (self.name, self.settings.options()?);
+        Ok(Create { name, replace: self.replace, pull: self.pull, options, ..Create::default() })
     }
 }
 
-fn preferred_backend() -> Result<Option<Backend>> {
+pub fn preferred_backend() -> Result<Option<Backend>> {
     let parse = |word: std::ffi::OsString| {
         word.to_string_lossy().parse().map_err(|_| {
             Error::invalid(format!("MARCOT_BACKEND is `{}`, which is no backend", word.display()))

@@ -7,6 +7,7 @@ use marcot::api::{
 };
 
 use super::options::{Given, NewSandbox, Settings};
+use super::project::{Sources, prefer_backend, reporter};
 use super::{name_only, nothing};
 use crate::args::one_of;
 use crate::session::Session;
@@ -47,7 +48,7 @@ pub enum Verb {
     #[command(after_help = CREATE)]
     Create {
         /// The image to start from
-        #[arg(required_unless_present = "from", conflicts_with = "from")]
+        #[arg(required_unless_present_any = ["from", "file"], conflicts_with = "from")]
         image: Option<String>,
         /// Start from a node, and not from an image
         #[arg(long, value_name = "REF")]
@@ -57,6 +58,8 @@ pub enum Verb {
         files: bool,
         #[command(flatten)]
         sandbox: NewSandbox,
+        #[command(flatten)]
+        sources: Sources,
     },
     /// List sandboxes
     #[command(
@@ -213,9 +216,14 @@ pub enum Verb {
 impl Verb {
     pub async fn run(self, session: &Session<'_>) -> Result<Status> {
         match self {
-            Verb::Create { image, from, files, sandbox } => {
-                let request = api::Create { from, files, ..sandbox.request(image)? };
-                session.print(request, |info| name_only(&info.name, info)).await
+            Verb::Create { image, from, files, sandbox, sources } => {
+                let mut project =
+                    sources.project(api::Create { image, from, files, ..sandbox.request()? })?;
+                prefer_backend(&mut project.create)?;
+                let info = marcot_project::create(&session.client, project, reporter(session.out)).await;
+                session.out.end_progress();
+                session.out.reply(&info?, |info| name_only(&info.name, info));
+                Ok(SUCCESS)
             }
             Verb::Ls { all, quiet, label, state } => {
                 let request = api::List { all, labels: label, state };

@@ -29,7 +29,7 @@ pub(crate) fn parents(path: &[u8]) -> impl Iterator<Item = &[u8]> {
     (0..path.len()).filter(|end| path[*end] == b'/').map(|end| &path[..end])
 }
 
-fn below(dir: &[u8], name: &[u8]) -> Vec<u8> {
+pub(crate) fn below(dir: &[u8], name: &[u8]) -> Vec<u8> {
     if dir.is_empty() { name.into() } else { [dir, b"/", name].concat() }
 }
 

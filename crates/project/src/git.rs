@@ -26,8 +26,19 @@ impl Git {
         for name in "DIR WORK_TREE INDEX_FILE COMMON_DIR OBJECT_DIRECTORY PREFIX NAMESPACE".split(' ') {
             command.env_remove(format!("GIT_{name}"));
         }
-        command.envs([("GIT_OPTIONAL_LOCKS", "0"), ("GIT_NO_LAZY_FETCH", "1"), ("GIT_NO_REPLACE_OBJECTS", "1")]);
-        command.args(["-c", "core.hooksPath=/dev/null", "-c", "core.fsmonitor=", "-c", "safe.bareRepository=explicit"]);
+        command.envs([
+            ("GIT_OPTIONAL_LOCKS", "0"),
+            ("GIT_NO_LAZY_FETCH", "1"),
+            ("GIT_NO_REPLACE_OBJECTS", "1"),
+        ]);
+        command.args([
+            "-c",
+            "core.hooksPath=/dev/null",
+            "-c",
+            "core.fsmonitor=",
+            "-c",
+            "safe.bareRepository=explicit",
+        ]);
         command.arg("-C").arg(dir).args(words.split(' ')).stdin(Stdio::null());
         Git(command)
     }
@@ -65,7 +76,10 @@ impl Git {
         match output.status.code() {
             Some(0) => Ok(Some(output.stdout)),
             Some(1) if message.is_empty() => Ok(None),
-            _ => Err(Error::new(Code::Io, format!("git: {:.2000}", message.trim().trim_start_matches("fatal: ")))),
+            _ => Err(Error::new(
+                Code::Io,
+                format!("git: {:.2000}", message.trim().trim_start_matches("fatal: ")),
+            )),
         }
     }
 
@@ -102,8 +116,10 @@ impl Checkout {
         let words = "rev-parse --path-format=absolute --show-toplevel --show-prefix --show-object-format \
             --git-path index --git-path objects --git-path info/exclude --git-path shallow";
         let output = Git::new(Dir::open(path)?.path(), words).run().map_err(|error| match error.code {
-            Code::Io => Error::invalid(format!("{} is no git checkout that can be read: {error}", path.display()))
-                .hint("name a directory of a working tree, or use --copy for plain files"),
+            Code::Io => {
+                Error::invalid(format!("{} is no git checkout that can be read: {error}", path.display()))
+                    .hint("name a directory of a working tree, or use --copy for plain files")
+            }
             _ => error,
         })?;
         let lines: Vec<_> = output.split(|byte| *byte == b'\n').collect();

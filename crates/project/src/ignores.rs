@@ -30,7 +30,10 @@ pub(crate) struct Ignores {
 
 impl Ignores {
     pub fn new(top: &Dir, exclude: &Path) -> Ignores {
-        let general = [patterns(&std::fs::read(exclude).unwrap_or_default()), GitignoreBuilder::new(".").build_global().0];
+        let general = [
+            patterns(&std::fs::read(exclude).unwrap_or_default()),
+            GitignoreBuilder::new(".").build_global().0,
+        ];
         Ignores { top: top.clone(), dirs: HashMap::new(), general }
     }
 
@@ -50,7 +53,8 @@ impl Ignores {
     pub fn ignores(&mut self, path: &[u8], is_dir: bool) -> bool {
         for dir in parents(path).rev().chain([&b""[..]]) {
             let (patterns, is_top) = self.of(dir);
-            let verdict = patterns.matched(as_path(&path[dir.len() + usize::from(!dir.is_empty())..]), is_dir);
+            let verdict =
+                patterns.matched(as_path(&path[dir.len() + usize::from(!dir.is_empty())..]), is_dir);
             if !verdict.is_none() {
                 return verdict.is_ignore();
             } else if *is_top {

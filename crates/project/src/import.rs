@@ -67,7 +67,8 @@ pub(crate) fn stamp(stat: &Stat) -> Option<String> {
     let changed = time(stat.st_ctime, stat.st_ctime_nsec);
     let tick = Duration::from_millis(if stat.st_ctime_nsec == 0 { 2000 } else { 20 });
     let Stat { st_ino, st_size, st_mtime, .. } = stat;
-    (changed < Timestamp::now() - tick).then(|| format!("{st_ino:x} {st_size:x} {st_mtime:x} {:x}", changed.as_nanosecond()))
+    (changed < Timestamp::now() - tick)
+        .then(|| format!("{st_ino:x} {st_size:x} {st_mtime:x} {:x}", changed.as_nanosecond()))
 }
 
 fn time(seconds: i64, nanos: impl TryInto<i32>) -> Timestamp {
@@ -109,7 +110,7 @@ impl Files {
             }
             _ => return Ok(false),
         };
-        let (mode, modified) = (stat.st_mode & 0o777, time(stat.st_mtime, stat.st_mtime_nsec));
+        let (mode, modified) = (stat.st_mode & 0o7777, time(stat.st_mtime, stat.st_mtime_nsec));
         self.push(ImportEntry { path: Text(name), kind, mode, modified, stamp, target }, content);
         Ok(kind == FileKind::Directory)
     }
@@ -132,14 +133,16 @@ impl Files {
     pub fn send(&self, link: &Link, purpose: &str, origin: &Path) -> Result<Stored> {
         let host = rustix::system::uname();
         let source = format!("{purpose} {}:{}", host.nodename().to_string_lossy(), origin.display());
-        let unstamped = (0..).zip(&self.entries).filter(|(_, it)| it.kind == FileKind::File && it.stamp.is_none());
+        let unstamped =
+            (0..).zip(&self.entries).filter(|(_, it)| it.kind == FileKind::File && it.stamp.is_none());
         let mut sending: Vec<u32> = unstamped.map(|(index, _)| index).collect();
         for _ in 0..ROUNDS {
             // What has to be made goes last, and is made meanwhile.
             let content = |index: &u32| self.contents.get(*index as usize).unwrap_or(&Content::None);
             sending.sort_by_key(|index| matches!(content(index), Content::Made(_)));
             let contents: Vec<_> = sending.iter().map(content).collect();
-            let request = Import { source: source.clone(), entries: self.entries.clone(), sending: sending.clone() };
+            let request =
+                Import { source: source.clone(), entries: self.entries.clone(), sending: sending.clone() };
             let call = link.client.call(request);
             let mut upload = BufWriter::with_capacity(CHUNK, Upload { link, input: call.input() });
             let sent = std::thread::scope(|scope| {
@@ -174,7 +177,9 @@ fn pour(link: &Link, contents: &[&Content], out: &mut BufWriter<Upload>) -> Resu
     let (mut done, mut reported, mut buffer) = (0, Instant::now(), vec![0; CHUNK]);
     for content in contents {
         let (mut from, mut left, path): (Box<dyn Read>, _, &[u8]) = match content {
-            Content::Host(dir, path, _) => dir.file(path).map(|(file, size)| (Box::new(file) as _, size, &path[..]))?,
+            Content::Host(dir, path, _) => {
+                dir.file(path).map(|(file, size)| (Box::new(file) as _, size, &path[..]))?
+            }
             Content::Bytes(bytes) => (Box::new(&bytes[..]), bytes.len() as u64, b""),
             Content::Made(make) => {
                 let file = File::open(make()?)?;
@@ -186,11 +191,14 @@ fn pour(link: &Link, contents: &[&Content], out: &mut BufWriter<Upload>) -> Resu
         out.write_all(&left.to_be_bytes())?;
         while left > 0 {
             let piece = &mut buffer[..usize::try_from(left).map_or(CHUNK, |left| left.min(CHUNK))];
-            from.read_exact(piece).map_err(|error| match error.kind() {
-                io::ErrorKind::UnexpectedEof => Error::new(Code::Conflict, "it shrank while it was read")
-                    .hint("stop what writes there, and try again"),
-                _ => error.into(),
-            }.context(as_path(path).display()))?;
+            from.read_exact(piece).map_err(|error| {
+                match error.kind() {
+                    io::ErrorKind::UnexpectedEof => Error::new(Code::Conflict, "it shrank while it was read")
+                        .hint("stop what writes there, and try again"),
+                    _ => error.into(),
+                }
+                .context(as_path(path).display())
+            })?;
             out.write_all(piece)?;
             left -= piece.len() as u64;
             done += piece.len() as u64 * u64::from(!path.is_empty());

@@ -36,7 +36,9 @@ fn lazily(make: impl FnOnce() -> Result<Scratch> + Send + 'static) -> Making {
 
 fn made(making: &Making, name: String) -> Content {
     let making = making.clone();
-    Content::Made(Arc::new(move || LazyLock::force(&making).as_ref().map(|it| it.join(&name)).map_err(Error::clone)))
+    Content::Made(Arc::new(move || {
+        LazyLock::force(&making).as_ref().map(|it| it.join(&name)).map_err(Error::clone)
+    }))
 }
 
 /// Leaves `out.pack` and `out.idx`. It keeps the deltas that there are, and looks for no others.
@@ -59,7 +61,9 @@ fn rebuild_index(checkout: &Checkout, head: Option<&str>) -> Result<Scratch> {
         }
     }
     fs_err::copy(&checkout.index, scratch.join("git/index"))?;
-    scratch.git("update-index --no-split-index --no-untracked-cache --no-fsmonitor --force-write-index").run()?;
+    scratch
+        .git("update-index --no-split-index --no-untracked-cache --no-fsmonitor --force-write-index")
+        .run()?;
     let list = scratch.git("rev-list --objects --no-object-names --missing=allow-any --indexed-objects");
     let staged = head.iter().fold(list, |list, head| list.arg(format!("^{head}^{{tree}}"))).run()?;
     pack(&scratch, "", &staged).map(|()| scratch)
@@ -75,7 +79,8 @@ impl Listing<'_> {
     fn add(&mut self, checkout: &Checkout, at: &[u8], git: &[u8], borrows: bool) -> Result<()> {
         let work = join(WORK.as_bytes(), at);
         let (paths, metadata) = std::thread::scope(|scope| {
-            let paths = scope.spawn(|| checkout.git("ls-files -z --cached --others --exclude-standard").run());
+            let paths =
+                scope.spawn(|| checkout.git("ls-files -z --cached --others --exclude-standard").run());
             let metadata = self.add_metadata(checkout, &join(GIT.as_bytes(), git), borrows);
             (paths.join().map_err(|_| Error::internal("listing files panicked")), metadata)
         });
@@ -115,7 +120,8 @@ impl Listing<'_> {
             let among = if is_partial { "--points-at" } else { "--merged" };
             refs = list.arg(among).arg(head).arg("refs/heads").arg("refs/tags").run()?;
         }
-        let mut put = |name: &str, stamp, content| self.files.make(&join(dir, name.as_bytes()), stamp, content);
+        let mut put =
+            |name: &str, stamp, content| self.files.make(&join(dir, name.as_bytes()), stamp, content);
         let pointer = match branch {
             Some(branch) => [b"ref: ", &branch[..]].concat(),
             None => format!("{}\n", head.as_deref().unwrap_or_default()).into(),
@@ -172,7 +178,7 @@ fn write_out(files: &Files, dir: &Path) -> Result<()> {
             (Content::Host(from, name, _), _) if entry.kind == FileKind::File => {
                 let mut file = std::fs::File::from(fs_err::File::create_new(&path)?);
                 std::io::copy(&mut from.file(name)?.0, &mut file)?;
-                file.set_permissions(PermissionsExt::from_mode(entry.mode))?;
+                file.set_permissions(PermissionsExt::from_mode(entry.mode & 0o777))?;
                 file.set_modified(entry.modified.into())?;
             }
             _ => fs_err::create_dir_all(&path)?,
@@ -184,8 +190,11 @@ fn write_out(files: &Files, dir: &Path) -> Result<()> {
 /// Fails unless `dir` can become a live worktree.
 pub(crate) fn check_worktree(link: &Link, dir: &Path) -> Result<()> {
     if link.client.is_remote() {
-        return Err(Error::new(Code::Unsupported, "a sandbox on another host cannot mount a worktree of this one")
-            .hint("leave out --worktree; `marcot sync --watch` keeps a directory up to date"));
+        return Err(Error::new(
+            Code::Unsupported,
+            "a sandbox on another host cannot mount a worktree of this one",
+        )
+        .hint("leave out --worktree; `marcot sync --watch` keeps a directory up to date"));
     }
     if std::fs::read_dir(dir).map_or_else(|_| dir.exists(), |mut entries| entries.next().is_some()) {
         return Err(Error::new(Code::AlreadyExists, format!("{} is not an empty directory", dir.display()))
@@ -195,7 +204,12 @@ pub(crate) fn check_worktree(link: &Link, dir: &Path) -> Result<()> {
 }
 
 /// Makes `create` start with the checkout in the workspace, or with a copy of it in `worktree` mounted there.
-pub(crate) fn include(link: &Link, checkout: &Checkout, worktree: Option<&Path>, create: &mut Create) -> Result<()> {
+pub(crate) fn include(
+    link: &Link,
+    checkout: &Checkout,
+    worktree: Option<&Path>,
+    create: &mut Create,
+) -> Result<()> {
     // A chain of alternates names host paths, which lead nowhere in the guest.
     let borrows = worktree.is_some() && !checkout.objects.join("info/alternates").exists();
     let mut listing = Listing { link, files: Files::default() };
@@ -203,8 +217,12 @@ pub(crate) fn include(link: &Link, checkout: &Checkout, worktree: Option<&Path>,
     let tree = listing.files.send(link, "repo", checkout.top.path())?.tree;
     create.include.splice(
         ..0,
-        [(WORK, WORKSPACE, worktree.is_some()), (GIT, GIT_DIR, true)]
-            .map(|(from, to, replace)| Include { tree: tree.clone(), from: from.into(), to: to.into(), replace }),
+        [(WORK, WORKSPACE, worktree.is_some()), (GIT, GIT_DIR, true)].map(|(from, to, replace)| Include {
+            tree: tree.clone(),
+            from: from.into(),
+            to: to.into(),
+            replace,
+        }),
     );
     let (options, text) = (&mut create.options, |path: PathBuf| path.to_string_lossy().into_owned());
     options.labels.insert(REPO_LABEL.into(), text(checkout.top.path().into()));

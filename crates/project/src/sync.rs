@@ -52,7 +52,8 @@ pub async fn watch(
     mut synced: impl FnMut(Synced) + Send,
     mut report: impl FnMut(Event) + Send,
 ) -> Result<std::convert::Infallible> {
-    let watcher = inotify::init(CreateFlags::NONBLOCK | CreateFlags::CLOEXEC).map_err(std::io::Error::from)?;
+    let watcher =
+        inotify::init(CreateFlags::NONBLOCK | CreateFlags::CLOEXEC).map_err(std::io::Error::from)?;
     let (watcher, mut is_first) = (AsyncFd::new(watcher)?, true);
     loop {
         let (request, watching) = (request.clone(), watcher.get_ref().try_clone()?);
@@ -62,7 +63,9 @@ pub async fn watch(
             Ok(_) => {}
             // A file changed while it was read, and the event for that is waiting.
             Err(error) if dir.is_dir() && error.errno == Some(Errno::NOENT.raw_os_error()) => {}
-            Err(error) if error.code == Code::Conflict && !is_first => report(Event::Notice { message: error.message }),
+            Err(error) if error.code == Code::Conflict && !is_first => {
+                report(Event::Notice { message: error.message })
+            }
             Err(error) => return Err(error),
         }
         is_first = false;
@@ -97,8 +100,11 @@ impl SyncDir {
             let changes = WatchFlags::CREATE | WatchFlags::DELETE | WatchFlags::MOVE | WatchFlags::MODIFY;
             let flags = changes | WatchFlags::ATTRIB | WatchFlags::DELETE_SELF | WatchFlags::DONT_FOLLOW;
             match watcher.map(|watcher| inotify::add_watch(watcher, dir.join(path), flags)) {
-                Some(Err(Errno::NOSPC)) => Err(Error::new(Code::LimitExceeded, "there are too many directories to watch")
-                    .hint("leave some out with --exclude, or raise the sysctl fs.inotify.max_user_watches")),
+                Some(Err(Errno::NOSPC)) => {
+                    Err(Error::new(Code::LimitExceeded, "there are too many directories to watch").hint(
+                        "leave some out with --exclude, or raise the sysctl fs.inotify.max_user_watches",
+                    ))
+                }
                 // One that has gone or cannot be read fails when it is listed.
                 _ => Ok(true),
             }

@@ -24,7 +24,8 @@ fn is_hex(text: &str) -> bool {
 /// The id of the guest's HEAD, unless its branch has no commit yet.
 fn guest_head(link: &Link, node: &str) -> Result<Option<String>> {
     let read = |name: &str| {
-        let (mut text, cat) = (Vec::new(), Cat { reference: node.into(), path: format!("{GIT_DIR}/{name}").into() });
+        let (mut text, cat) =
+            (Vec::new(), Cat { reference: node.into(), path: format!("{GIT_DIR}/{name}").into() });
         match link.download(cat).take(MAX_REFS).read_to_end(&mut text).map_err(Error::from) {
             Err(error) if error.code == Code::NotFound => Ok(None),
             read => read.map(|_| Some(String::from_utf8_lossy(&text).trim().to_owned())),
@@ -34,7 +35,8 @@ fn guest_head(link: &Link, node: &str) -> Result<Option<String>> {
     let id = match head.strip_prefix("ref: ") {
         Some(name) => {
             let packed = read("packed-refs")?.unwrap_or_default();
-            let packed = packed.lines().find_map(|line| Some(line.strip_suffix(name)?.strip_suffix(' ')?.to_owned()));
+            let packed =
+                packed.lines().find_map(|line| Some(line.strip_suffix(name)?.strip_suffix(' ')?.to_owned()));
             read(name)?.or(packed)
         }
         None => Some(head),
@@ -48,7 +50,12 @@ fn guest_head(link: &Link, node: &str) -> Result<Option<String>> {
 
 fn take_objects(link: &Link, sandbox: &str, scratch: &Scratch) -> Result<()> {
     let dir = format!("{GIT_DIR}/objects/");
-    let request = ListUnapplied { sandbox: sandbox.into(), all: true, paths: vec![dir.as_str().into()], ..Default::default() };
+    let request = ListUnapplied {
+        sandbox: sandbox.into(),
+        all: true,
+        paths: vec![dir.as_str().into()],
+        ..Default::default()
+    };
     let found = link.ask(request)?;
     let names = found.files.iter().filter(|it| it.new == Some(GitMode::File));
     let names: Vec<_> = (names.filter_map(|it| it.path.path.strip_prefix(&dir)?.split_once('/')))
@@ -74,15 +81,23 @@ fn take_objects(link: &Link, sandbox: &str, scratch: &Scratch) -> Result<()> {
 }
 
 /// The tree of `tip`, with the guest's changed files as they are now.
-fn tree_with(link: &Link, scratch: &Scratch, tip: Option<&str>, (found, files): (&Unapplied, &[Changed])) -> Result<String> {
+fn tree_with(
+    link: &Link,
+    scratch: &Scratch,
+    tip: Option<&str>,
+    (found, files): (&Unapplied, &[Changed]),
+) -> Result<String> {
     scratch.git("read-tree").arg(tip.unwrap_or("--empty")).run()?;
     let index = scratch.git("ls-files -z --stage").run()?;
     let modules = items(&index).filter(|it| it.starts_with(b"160000"));
     let modules: Vec<_> = modules.filter_map(|it| it.splitn(2, |byte| *byte == b'\t').nth(1)).collect();
-    let (inside, files): (Vec<_>, Vec<_>) = files.iter().partition(|it| modules.iter().any(|dir| is_within(&it.path, dir)));
+    let (inside, files): (Vec<_>, Vec<_>) =
+        files.iter().partition(|it| modules.iter().any(|dir| is_within(&it.path, dir)));
     if let Some(first) = inside.first() {
         let path = as_path(&first.path).display();
-        link.notice(format!("a branch holds no work in a submodule, such as {path}; apply without --branch does"));
+        link.notice(format!(
+            "a branch holds no work in a submodule, such as {path}; apply without --branch does"
+        ));
     }
     let (present, removed): (Vec<&Changed>, Vec<_>) = files.into_iter().partition(|it| it.new.is_some());
     let place = |file: &Changed| scratch.join("work").join(as_path(&file.path));
@@ -91,7 +106,10 @@ fn tree_with(link: &Link, scratch: &Scratch, tip: Option<&str>, (found, files): 
         path.parent().map_or(Ok(()), fs_err::create_dir_all)?;
         write_new(&path, present[index].new, content)
     })?;
-    present.iter().filter(|it| it.new == Some(GitMode::Symlink)).try_for_each(|it| turn_into_link(&place(it)))?;
+    present
+        .iter()
+        .filter(|it| it.new == Some(GitMode::Symlink))
+        .try_for_each(|it| turn_into_link(&place(it)))?;
     for (flags, files) in [("--force-remove", removed), ("--add --replace", present)] {
         let paths: Vec<u8> = files.iter().flat_map(|it| [&it.path[..], b"\0"].concat()).collect();
         scratch.git(&format!("update-index {flags} -z --stdin")).input(paths)?.run()?;
@@ -113,27 +131,41 @@ pub(super) fn make(
     }
     let (scratch, mut tip) = (checkout.scratch()?, guest_head(link, &work.0.node)?);
     take_objects(link, sandbox, &scratch)?;
-    let tree = tree_with(link, &scratch, tip.as_deref(), work).map_err(|error| error.context("cannot read the guest's commits"))?;
-    let committed = tip.as_ref().map(|tip| scratch.git("rev-parse").arg(format!("{tip}^{{tree}}")).line()).transpose()?;
+    let tree = tree_with(link, &scratch, tip.as_deref(), work)
+        .map_err(|error| error.context("cannot read the guest's commits"))?;
+    let committed =
+        tip.as_ref().map(|tip| scratch.git("rev-parse").arg(format!("{tip}^{{tree}}")).line()).transpose()?;
     if !work.1.is_empty() && committed.flatten().as_ref() != Some(&tree) {
         let commit = scratch.git("commit-tree -m").arg(format!("{UNCOMMITTED}{sandbox}")).arg(&tree);
         tip = tip.iter().fold(commit, |commit, parent| commit.arg("-p").arg(parent)).line()?;
     }
-    let range: String = tip.iter().map(|tip| format!("{tip}\n")).chain(checkout.commit("HEAD")?.map(|head| format!("^{head}\n"))).collect();
-    let commits = scratch.git("rev-list --stdin").input(&range)?.line()?.unwrap_or_default().lines().count() as u64;
+    let range: String = tip
+        .iter()
+        .map(|tip| format!("{tip}\n"))
+        .chain(checkout.commit("HEAD")?.map(|head| format!("^{head}\n")))
+        .collect();
+    let commits =
+        scratch.git("rev-list --stdin").input(&range)?.line()?.unwrap_or_default().lines().count() as u64;
     let Some(tip) = tip.filter(|_| commits > 0) else {
-        return Err(Error::new(Code::NotFound, format!("{sandbox} has no commit and no change that HEAD lacks"))
-            .hint(format!("`marcot log {sandbox}` shows what it has done")));
+        return Err(Error::new(
+            Code::NotFound,
+            format!("{sandbox} has no commit and no change that HEAD lacks"),
+        )
+        .hint(format!("`marcot log {sandbox}` shows what it has done")));
     };
 
     if let Some(old) = checkout.commit(&full)? {
-        let last = checkout.git("rev-list --max-count=1 --format=%cn:%s").arg(&old).line()?.unwrap_or_default();
+        let last =
+            checkout.git("rev-list --max-count=1 --format=%cn:%s").arg(&old).line()?.unwrap_or_default();
         let is_ours = last.ends_with(&format!("\n{NAME}:{UNCOMMITTED}{sandbox}"));
         let kept = if is_ours { checkout.commit(&format!("{old}^"))? } else { Some(old) };
         let follows = |kept| scratch.git("merge-base --is-ancestor").arg(kept).arg(&tip).attempt();
         if kept.map(follows).transpose()? == Some(None) {
-            return Err(Error::new(Code::Conflict, format!("the branch {name} has commits that {sandbox} has not"))
-                .hint("name a new branch"));
+            return Err(Error::new(
+                Code::Conflict,
+                format!("the branch {name} has commits that {sandbox} has not"),
+            )
+            .hint("name a new branch"));
         }
     }
     let worktrees = checkout.git("worktree list --porcelain").line()?.unwrap_or_default();
@@ -143,13 +175,18 @@ pub(super) fn make(
     }
 
     let mut pack = tempfile::tempfile()?;
-    scratch.git("pack-objects --quiet --revs --local --stdout").input(&range)?.writing(pack.try_clone()?).run()?;
+    scratch
+        .git("pack-objects --quiet --revs --local --stdout")
+        .input(&range)?
+        .writing(pack.try_clone()?)
+        .run()?;
     pack.rewind()?;
     // A check puts the pack to the same test, in another scratch repository.
     let trial = check.then(|| checkout.scratch()).transpose()?;
     let words = "index-pack --stdin --strict";
     let receive = trial.as_ref().map_or_else(|| checkout.git(words), |trial| trial.git(words));
-    let refused = |error: Error| Error::new(Code::Corrupt, format!("the guest's commits are refused: {error}"));
+    let refused =
+        |error: Error| Error::new(Code::Corrupt, format!("the guest's commits are refused: {error}"));
     receive.reading(pack).run().map_err(refused)?;
     if !check {
         checkout.git("branch --force --no-track").arg(name).arg(&tip).run()?;

@@ -9,8 +9,8 @@ use std::path::{Path, PathBuf};
 
 use marcot::Client;
 use marcot_api::{
-    ChangeKind, Code, Error, Event, GitMode, GuestPath, Inspect, ListUnapplied, MarkApplied, ReadTree, Result,
-    Text, WORKSPACE,
+    ChangeKind, Code, Error, Event, GitMode, GuestPath, Inspect, ListUnapplied, MarkApplied, ReadTree,
+    Result, Text, Unapplied, WORKSPACE,
 };
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -93,7 +93,12 @@ impl Changed {
 }
 
 /// Hands `take` the content of each path of a tree in turn, with its place in the list.
-fn fetch(link: &Link, tree: &str, paths: Vec<Text>, mut take: impl FnMut(usize, &mut dyn Read) -> Result<()>) -> Result<()> {
+fn fetch(
+    link: &Link,
+    tree: &str,
+    paths: Vec<Text>,
+    mut take: impl FnMut(usize, &mut dyn Read) -> Result<()>,
+) -> Result<()> {
     let count = paths.len();
     let mut data = link.download(ReadTree { tree: tree.into(), paths });
     for index in 0..count {
@@ -129,25 +134,41 @@ pub async fn apply(client: &Client, request: Apply, report: impl FnMut(Event) + 
 }
 
 impl Apply {
-    fn perform(self, link: &Link) -> Result<Applied> {
+    /// The guest's changes that may come, whatever has become of the working tree.
+    pub(crate) fn pending(&self, link: &Link) -> Result<Vec<AppliedChange>> {
+        Ok(self.find(link)?.2.iter().map(|file| file.applied(false)).collect())
+    }
+
+    fn find(&self, link: &Link) -> Result<(Checkout, Unapplied, Vec<Changed>, Applied)> {
         let sandbox = &self.sandbox;
-        if self.branch.is_some() && (self.from.is_some() || !self.paths.is_empty()) {
-            return Err(Error::invalid("--branch takes whole commits, so it goes with neither --from nor paths"));
-        }
         let labels = link.ask(Inspect { sandbox: sandbox.clone() })?.labels;
         let repo = self.repo.clone().or(labels.get(REPO_LABEL).map(Into::into)).ok_or_else(|| {
-            Error::invalid(format!("{sandbox} was not made with --repo"))
-                .hint(format!("name the checkout that its {WORKSPACE} belongs to with --repo, or use `marcot cp`"))
+            Error::invalid(format!("{sandbox} was not made with --repo")).hint(format!(
+                "name the checkout that its {WORKSPACE} belongs to with --repo, or use `marcot cp`"
+            ))
         })?;
         let checkout = Checkout::open(&repo)
             .map_err(|error| error.hint("if the checkout has moved, say where it is with --repo"))?;
         let worktree = labels.get(WORKTREE_LABEL);
-        let workspace = worktree.map(|dir| select::import_worktree(link, &checkout, dir.as_ref())).transpose()?;
+        let workspace =
+            worktree.map(|dir| select::import_worktree(link, &checkout, dir.as_ref())).transpose()?;
         let (from, all) = (self.from.clone(), self.branch.is_some());
-        let found = link.ask(ListUnapplied { sandbox: sandbox.clone(), from, all, paths: Vec::new(), workspace })?;
+        let found =
+            link.ask(ListUnapplied { sandbox: sandbox.clone(), from, all, paths: Vec::new(), workspace })?;
 
-        let mut applied = Applied { repo: checkout.top.path().into(), node: found.node.clone(), ..Applied::default() };
+        let mut applied =
+            Applied { repo: checkout.top.path().into(), node: found.node.clone(), ..Applied::default() };
         let files = select::select(link, &checkout, &found, &self.paths, &mut applied)?;
+        Ok((checkout, found, files, applied))
+    }
+
+    fn perform(self, link: &Link) -> Result<Applied> {
+        if self.branch.is_some() && (self.from.is_some() || !self.paths.is_empty()) {
+            return Err(Error::invalid(
+                "--branch takes whole commits, so it goes with neither --from nor paths",
+            ));
+        }
+        let (sandbox, (checkout, found, files, mut applied)) = (&self.sandbox, self.find(link)?);
         if let Some(name) = &self.branch {
             return branch::make(link, &checkout, &self, name, (&found, &files), applied);
         }
@@ -163,7 +184,12 @@ impl Apply {
         applied.changes = plan.changes();
         if !self.check {
             let paths: Vec<_> = files.iter().map(Changed::in_guest).collect();
-            let mark = MarkApplied { sandbox: sandbox.clone(), node: found.node.clone(), tree: found.new.clone(), paths };
+            let mark = MarkApplied {
+                sandbox: sandbox.clone(),
+                node: found.node.clone(),
+                tree: found.new.clone(),
+                paths,
+            };
             plan.carry_out(|| if files.is_empty() { Ok(()) } else { link.ask(mark).map(drop) })?;
         }
         Ok(applied)

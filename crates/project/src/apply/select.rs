@@ -17,7 +17,8 @@ use crate::link::Link;
 /// Whether some file system takes this name for `.git`.
 fn is_dot_git(name: &[u8]) -> bool {
     let is_invisible = |c: &char| matches!(c, '\u{200c}'..='\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{206a}'..='\u{206f}' | '\u{feff}');
-    let name: String = String::from_utf8_lossy(name).to_lowercase().chars().filter(|c| !is_invisible(c)).collect();
+    let name: String =
+        String::from_utf8_lossy(name).to_lowercase().chars().filter(|c| !is_invisible(c)).collect();
     name.split('\\').any(|part| {
         [".git", "git~1"].contains(&part.split(':').next().unwrap_or(part).trim_end_matches(['.', ' ']))
     })
@@ -63,7 +64,8 @@ fn obeyed(checkout: &Checkout) -> Result<Vec<Vec<u8>>> {
     let files = list.as_chunks().0.iter().filter_map(|[origin, setting]| {
         Some([Some(origin.strip_prefix(b"file:")?), setting.strip_prefix(b"core.hookspath\n")])
     });
-    let paths = files.flatten().flatten().map(|path| top.join(as_path(path))).filter(|path| path.starts_with(top));
+    let paths =
+        files.flatten().flatten().map(|path| top.join(as_path(path))).filter(|path| path.starts_with(top));
     Ok(paths.filter_map(|path| from_top(top, &path).ok()).filter(|path| !path.is_empty()).collect())
 }
 
@@ -78,15 +80,20 @@ pub(super) fn select(
     let mut files = Vec::new();
     for file in &found.files {
         let whole = file.path.bytes();
-        let is_plain = |path: &&[u8]| path.split(|byte| *byte == b'/').all(|name| !matches!(name, b"" | b"." | b".."));
+        let is_plain =
+            |path: &&[u8]| path.split(|byte| *byte == b'/').all(|name| !matches!(name, b"" | b"." | b".."));
         let path = whole.strip_prefix(format!("{WORKSPACE}/").as_bytes()).filter(is_plain);
-        let path = path.ok_or_else(|| Error::new(Code::Corrupt, format!("{} is not in the workspace", file.path.path)))?;
+        let path = path.ok_or_else(|| {
+            Error::new(Code::Corrupt, format!("{} is not in the workspace", file.path.path))
+        })?;
         files.push(Changed { path: path.into(), old: file.old, new: file.new });
     }
 
     // A new file stays behind if either side's ignore files say so.
     let mut ours = Ignores::new(top, &checkout.exclude);
-    let is_rules = |it: &&Changed| it.new.is_some_and(|mode| mode != GitMode::Symlink) && last_name(&it.path) == b".gitignore";
+    let is_rules = |it: &&Changed| {
+        it.new.is_some_and(|mode| mode != GitMode::Symlink) && last_name(&it.path) == b".gitignore"
+    };
     let rules: Vec<_> = files.iter().filter(is_rules).filter(|it| !ours.hides(&it.path)).collect();
     let mut theirs = ours.clone();
     fetch(link, &found.new, rules.iter().map(|it| it.in_guest()).collect(), |index, content| {
@@ -97,20 +104,26 @@ pub(super) fn select(
     })?;
 
     let named = paths.iter().map(|path| from_top(top.path(), path)).collect::<Result<Vec<_>>>()?;
-    if let Some(unknown) = named.iter().find(|it| !top.has(it) && !files.iter().any(|file| is_within(&file.path, it))) {
-        let message = format!("{} is neither in the checkout nor among the changes", as_path(unknown).display());
+    if let Some(unknown) =
+        named.iter().find(|it| !top.has(it) && !files.iter().any(|file| is_within(&file.path, it)))
+    {
+        let message =
+            format!("{} is neither in the checkout nor among the changes", as_path(unknown).display());
         return Err(Error::new(Code::NotFound, message).hint("a path starts at the top of the repository"));
     }
     files.retain(|file| named.is_empty() || named.iter().any(|dir| is_within(&file.path, dir)));
     let (tracked, before) = (tracked(checkout)?, files.len());
     let tracked: HashSet<_> = items(&tracked).collect();
     files.retain(|Changed { path, old, .. }| {
-        tracked.contains(&path[..]) || named.contains(path) || !(ours.hides(path) || (old.is_none() && theirs.hides(path)))
+        tracked.contains(&path[..])
+            || named.contains(path)
+            || !(ours.hides(path) || (old.is_none() && theirs.hides(path)))
     });
     applied.ignored = (before - files.len()) as u64;
 
     // git takes any directory with these names in it for a repository, and obeys the configuration there.
-    let incoming = files.iter().filter(|it| it.new.is_some()).flat_map(|it| parents(&it.path).chain([&it.path[..]]));
+    let incoming =
+        files.iter().filter(|it| it.new.is_some()).flat_map(|it| parents(&it.path).chain([&it.path[..]]));
     let incoming: HashSet<_> = incoming.map(<[u8]>::to_ascii_lowercase).collect();
     let mut known = HashMap::new();
     let mut is_metadata = |path: &[u8]| {
@@ -139,7 +152,9 @@ mod tests {
 
     #[test]
     fn every_spelling_of_git_s_directory_is_known() {
-        for name in [".git", ".GIT", ".git.", ".git ", "GIT~1", ".git::$INDEX_ALLOCATION", ".g\u{200c}it", r"a\.git"] {
+        for name in
+            [".git", ".GIT", ".git.", ".git ", "GIT~1", ".git::$INDEX_ALLOCATION", ".g\u{200c}it", r"a\.git"]
+        {
             assert!(is_dot_git(name.as_bytes()), "{name}");
         }
         for name in [".gitignore", ".github", "git", "a.git"] {

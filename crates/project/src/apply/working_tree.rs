@@ -57,7 +57,9 @@ fn merge(old: &Version, ours: &Version, new: &Version) -> Result<Option<GitMode>
             let content = (fs_err::metadata(&it.file)?.len() <= MAX_MERGE).then(|| fs_err::read(&it.file));
             Ok::<_, Error>(content.transpose()?.filter(|content| !content.contains(&0)))
         };
-        let (Some(old), Some(ours), Some(theirs)) = (text(old)?, text(ours)?, text(new)?) else { return Ok(None) };
+        let (Some(old), Some(ours), Some(theirs)) = (text(old)?, text(ours)?, text(new)?) else {
+            return Ok(None);
+        };
         let Ok(merged) = diffy::merge_bytes(&old, &ours, &theirs) else { return Ok(None) };
         fs_err::write(&new.file, merged)?;
     }
@@ -77,7 +79,13 @@ pub(super) struct Plan<'a> {
     steps: Vec<Step<'a>>,
 }
 
-pub(super) fn plan<'a>(link: &Link, top: &'a Dir, found: &Unapplied, files: &'a [Changed], check: bool) -> Result<Plan<'a>> {
+pub(super) fn plan<'a>(
+    link: &Link,
+    top: &'a Dir,
+    found: &Unapplied,
+    files: &'a [Changed],
+    check: bool,
+) -> Result<Plan<'a>> {
     let stage = match check || files.is_empty() {
         true => TempDir::with_prefix("marcot-apply-")?,
         false => TempDir::with_prefix_in(".marcot-apply-", top.path())?,
@@ -123,7 +131,8 @@ pub(super) fn plan<'a>(link: &Link, top: &'a Dir, found: &Unapplied, files: &'a 
                 None
             }
         };
-        let version = |mode: Option<GitMode>, side| mode.map(|mode| Version { mode, file: staged(index, side) });
+        let version =
+            |mode: Option<GitMode>, side| mode.map(|mode| Version { mode, file: staged(index, side) });
         let (old, mut new) = (version(file.old, "old"), version(file.new, "new"));
         if same(&ours, &new)? {
             continue;
@@ -162,9 +171,12 @@ pub(super) fn plan<'a>(link: &Link, top: &'a Dir, found: &Unapplied, files: &'a 
     if conflicts.is_empty() {
         return Ok(Plan { top, stage, steps });
     }
-    let lines: String = conflicts.iter().take(20).map(|(path, problem)| format!("\n{path}: {problem}")).collect();
-    let more = conflicts.len().checked_sub(21).map_or_else(String::new, |more| format!("\nand {} more", more + 1));
-    let mut error = Error::new(Code::Conflict, format!("the work conflicts with the working tree{lines}{more}"));
+    let lines: String =
+        conflicts.iter().take(20).map(|(path, problem)| format!("\n{path}: {problem}")).collect();
+    let more =
+        conflicts.len().checked_sub(21).map_or_else(String::new, |more| format!("\nand {} more", more + 1));
+    let mut error =
+        Error::new(Code::Conflict, format!("the work conflicts with the working tree{lines}{more}"));
     error.paths = conflicts.into_iter().map(|(path, _)| path).collect();
     Err(error)
 }
@@ -192,10 +204,9 @@ impl Plan<'_> {
         });
         Err(match taken_back {
             Ok(()) => error.context("nothing was changed"),
-            Err(second) => error.context(format!("the work is only partly applied ({second})")).hint(format!(
-                "the files that it replaced are in {}",
-                self.stage.keep().display()
-            )),
+            Err(second) => error
+                .context(format!("the work is only partly applied ({second})"))
+                .hint(format!("the files that it replaced are in {}", self.stage.keep().display())),
         })
     }
 
@@ -223,9 +234,15 @@ impl Plan<'_> {
         }
         for step in self.steps.iter().filter(|step| step.staged.is_none()) {
             // A file may have taken the place of one of its directories.
-            let is_dir = |dir: &&[u8]| top.stat(dir).is_ok_and(|stat| stat.is_some_and(|stat| kind(&stat).is_dir()));
+            let is_dir =
+                |dir: &&[u8]| top.stat(dir).is_ok_and(|stat| stat.is_some_and(|stat| kind(&stat).is_dir()));
             let dirs: Vec<_> = parents(&step.file.path).take_while(is_dir).map(|dir| top.join(dir)).collect();
-            deeds.extend(dirs.into_iter().rev().take_while(|dir| std::fs::remove_dir(dir).is_ok()).map(Deed::RemovedDir));
+            deeds.extend(
+                dirs.into_iter()
+                    .rev()
+                    .take_while(|dir| std::fs::remove_dir(dir).is_ok())
+                    .map(Deed::RemovedDir),
+            );
         }
         Ok(())
     }

@@ -7,7 +7,7 @@ use std::env::VarError;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use marcot::api::{Error, Result};
+use marcot_api::{Error, Result};
 
 /// Far more than a command's environment can hold.
 const MAX_FILE: u64 = 16 << 20;
@@ -39,12 +39,17 @@ pub fn environment(files: &[PathBuf], options: &[String]) -> Result<BTreeMap<Str
 }
 
 fn read(file: &Path) -> Result<Vec<Setting>> {
+    parse(&read_text(file)?).map_err(|error| error.context(file.display()))
+}
+
+/// A small file of text, however it was saved.
+pub(crate) fn read_text(file: &Path) -> Result<String> {
     let mut bytes = Vec::new();
     fs_err::File::open(file)?.take(MAX_FILE + 1).read_to_end(&mut bytes)?;
     if bytes.len() as u64 > MAX_FILE {
-        return Err(Error::invalid(format!("{} is too large for an env file", file.display())));
+        return Err(Error::invalid(format!("{} is too large to be settings", file.display())));
     }
-    decode(&bytes).and_then(|text| parse(&text)).map_err(|error| error.context(file.display()))
+    decode(&bytes).map_err(|error| error.context(file.display()))
 }
 
 /// UTF-8 or UTF-16, with any kind of line end, to text with `\n`.

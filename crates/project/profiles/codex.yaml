@@ -1,0 +1,21 @@
+# OpenAI's Codex.
+image: node:22-bookworm
+package: "@openai/codex"
+program: codex
+credentials: [OPENAI_API_KEY, CODEX_API_KEY]
+hosts: [api.openai.com]
+options:
+  memory: 2g
+  idle_timeout: 30m
+# It takes its key from a login. Each sandbox has a placeholder of its own, so that is done at every start.
+before: |
+  mkdir -p ~/.codex
+  [ -e ~/.codex/config.toml ] || printf '%s\n' 'check_for_update_on_startup = false' '[analytics]' 'enabled = false' \
+    "[projects.\"$PWD\"]" 'trust_level = "trusted"' > ~/.codex/config.toml
+  printf %s "${OPENAI_API_KEY-$CODEX_API_KEY}" | codex login --with-api-key > /dev/null 2>&1
+start:
+  prompt: [exec, --dangerously-bypass-approvals-and-sandbox, --skip-git-repo-check, --]
+  interactive: [--dangerously-bypass-approvals-and-sandbox]
+resume:
+  prompt: [exec, --dangerously-bypass-approvals-and-sandbox, --skip-git-repo-check, resume, --last, --]
+  interactive: [resume, --last, --dangerously-bypass-approvals-and-sandbox]

@@ -1,0 +1,291 @@
+//! Coding agents, each described by a profile.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use marcot::Client;
+use marcot_api::{
+    Code, Command, CommandLine, Contact, Egress, EgressKind, EgressVerdict, Error, Event, Inspect, Options,
+    Result, Resume, SandboxInfo, Start, State, Text, Timestamp, shell_words,
+};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::apply::{AppliedChange, Apply};
+use crate::link::{Link, in_background};
+use crate::project::{Project, overlay};
+use crate::repo::REPO_LABEL;
+use crate::setup::{Setup, Step};
+use crate::{env_file, yaml};
+
+const PROFILES: [(&str, &str); 2] =
+    [("claude", include_str!("../profiles/claude.yaml")), ("codex", include_str!("../profiles/codex.yaml"))];
+/// Names the program whose sandbox it is.
+const LABEL: &str = "marcot.agent";
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Profile {
+    image: String,
+    /// The package in npm, and the program that it has.
+    package: String,
+    program: String,
+    /// The variables that can hold its key or token. The first that the caller has is used.
+    credentials: Vec<String>,
+    /// Where that is sent.
+    hosts: Vec<String>,
+    #[serde(default)]
+    options: Options,
+    /// Lines of shell that run before the program.
+    #[serde(default)]
+    before: String,
+    start: Arguments,
+    resume: Arguments,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Arguments {
+    /// The prompt comes after these.
+    prompt: Vec<String>,
+    interactive: Vec<String>,
+}
+
+/// Readies a sandbox for a coding agent.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Agent {
+    /// `claude`, `codex`, or the path of a profile.
+    pub profile: String,
+    /// By default it has the profile's image, and the checkout of the working directory.
+    #[serde(default)]
+    pub project: Project,
+    /// Goes on with the last conversation in this sandbox, and makes none.
+    pub resume: Option<String>,
+    /// Without one the agent is interactive, and needs a terminal.
+    pub prompt: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Ready {
+    pub sandbox: SandboxInfo,
+    /// What runs the agent there.
+    pub command: Command,
+}
+
+/// What an agent has done.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Outcome {
+    /// What has not been applied yet. The paths start at the top of the repository.
+    pub changes: Vec<AppliedChange>,
+    /// Connections, and lookups that were denied.
+    pub reached: Vec<Contact>,
+}
+
+impl Profile {
+    fn find(name: &str) -> Result<Profile> {
+        match PROFILES.iter().find(|(known, _)| *known == name) {
+            Some((_, text)) => yaml::parse(name.as_ref(), text, &[]),
+            None if name.contains(['/', '.']) => {
+                yaml::parse(name.as_ref(), &env_file::read_text(name.as_ref())?, &[])
+            }
+            None => Err(Error::new(Code::NotFound, format!("there is no profile `{name}`")).hint(format!(
+                "{}; a profile of your own is named by its path",
+                yaml::suggestion(name, &PROFILES.map(|(name, _)| name)).trim_end_matches('?')
+            ))),
+        }
+    }
+
+    /// The options that give the guest a placeholder for the caller's key, and a way to where that is good.
+    fn access(&self, given: &Options, is_remote: bool) -> Result<Options> {
+        let mut access = Options::default();
+        if let Some(name) = self.credentials.iter().find(|name| given.env.contains_key(*name)) {
+            return Err(Error::invalid(format!(
+                "{name} is in the guest's environment, where the agent could leak it"
+            ))
+            .hint(format!(
+                "export it here, or name its source: --secret {name}=file:PATH@{}",
+                self.hosts.join(",")
+            )));
+        }
+        if let Some(secret) = given.all_secrets()?.iter().find(|it| self.credentials.contains(&it.name)) {
+            access.allow = secret.hosts.iter().map(ToString::to_string).collect();
+            return Ok(access);
+        }
+        let (name, value) = self.key().ok_or_else(|| {
+            Error::new(
+                Code::Unauthorized,
+                format!("{} needs {}", self.program, self.credentials.join(" or ")),
+            )
+            .hint("export it, or name its source with --secret; the guest gets only a placeholder")
+        })?;
+        let source = if is_remote { "given".into() } else { format!("env:{name}") };
+        access.secret_values.extend(is_remote.then(|| (name.clone(), value.into())));
+        access.secrets.push(format!("{name}={source}@{}", self.hosts.join(",")));
+        access.allow = self
+            .hosts
+            .iter()
+            .map(|host| if host.contains(':') { host.clone() } else { format!("{host}:443") })
+            .collect();
+        Ok(access)
+    }
+
+    fn key(&self) -> Option<(&String, String)> {
+        self.credentials
+            .iter()
+            .find_map(|name| Some((name, std::env::var(name).ok().filter(|it| !it.is_empty())?)))
+    }
+
+    /// The installation reaches npm and has no secret, and so can be shared by all projects.
+    fn install(&self, setup: &mut Setup, options: &Options) -> Result<()> {
+        let mut options = Options { user: Some("0".into()), workdir: None, ..options.clone() };
+        (options.secrets, options.secret_files, options.secret_values) = Default::default();
+        options.env.retain(|name, _| {
+            name.to_lowercase().starts_with("npm_config_") || name == "NODE_EXTRA_CA_CERTS"
+        });
+        options.allow.push("@npm".into());
+        let (program, package) = (shell_words(&[&self.program]), shell_words(&[&self.package]));
+        let line = format!(
+            "command -v {program} || npm install --global --no-audit --no-fund --no-update-notifier \
+             --cache /tmp/npm {package}; rm -rf /tmp/npm"
+        );
+        setup.take(&Step::Plain(CommandLine::Shell(line)), &options, Vec::new())
+    }
+
+    fn command(&self, resumes: bool, prompt: Option<String>) -> Command {
+        let arguments = if resumes { &self.resume } else { &self.start };
+        let words = if prompt.is_some() { &arguments.prompt } else { &arguments.interactive };
+        let script = format!("{}\nexec \"$0\" \"$@\"", self.before.trim());
+        let shell = ["/bin/sh".into(), "-ec".into(), script].into_iter().filter(|_| !self.before.is_empty());
+        let argv = shell.chain([self.program.clone()]).chain(words.clone()).chain(prompt);
+        Command { argv: argv.map(Text::from).collect(), ..Command::default() }
+    }
+}
+
+impl Agent {
+    fn create(profile: &Profile, project: Project, link: &Link) -> Result<SandboxInfo> {
+        let mut project = project.with_file()?;
+        let create = &mut project.create;
+        let mut base =
+            overlay(profile.options.clone(), profile.access(&create.options, link.client.is_remote())?)?;
+        base.labels.insert(LABEL.into(), profile.program.clone());
+        if let Some(reference) = create.from.as_ref().filter(|_| project.repo.is_none()) {
+            // It goes on with that sandbox's repository.
+            let sandbox = reference.split(['@', '~']).next().unwrap_or_default().into();
+            if let Ok(parent) = link.ask(Inspect { sandbox }) {
+                base.labels.extend(parent.labels.into_iter().filter(|(key, _)| key == REPO_LABEL));
+                base.workdir = parent.options.workdir;
+            }
+        }
+        create.options = overlay(base, std::mem::take(&mut create.options))?;
+        if create.from.is_none() {
+            create.image.get_or_insert(profile.image.clone());
+            project.repo.get_or_insert(".".into());
+        }
+        if create.name.is_none() {
+            let program = Path::new(&profile.program).file_name().unwrap_or_default().display();
+            create.name = Some(format!("{program}-{:06x}", Timestamp::now().as_microsecond() & 0xff_ffff));
+        }
+        let options = create.options.clone();
+        project.create(link, |setup| profile.install(setup, &options))
+    }
+
+    fn resume(profile: &Profile, sandbox: String, link: &Link) -> Result<SandboxInfo> {
+        let info = link.ask(Inspect { sandbox: sandbox.clone() })?;
+        if info.labels.get(LABEL) != Some(&profile.program) {
+            return Err(Error::invalid(format!("{sandbox} was not made for {}", profile.program))
+                .hint(format!("--from {sandbox} starts it on a copy")));
+        }
+        let given = profile.key().filter(|(name, _)| {
+            info.options.secrets.iter().any(|it| it.starts_with(&format!("{name}=given@")))
+        });
+        let secret_values = given.map(|(name, value)| (name.clone(), value.into())).into_iter().collect();
+        match info.state {
+            State::Running => Ok(info),
+            State::Paused => link.ask(Resume { sandbox }),
+            _ => link.ask(Start { sandbox, secret_values }),
+        }
+    }
+}
+
+/// Installs the agent unless that is cached, and makes or starts its sandbox. The caller runs the command.
+pub async fn agent(client: &Client, request: Agent, report: impl FnMut(Event) + Send) -> Result<Ready> {
+    in_background(client, report, move |link| {
+        let profile = Profile::find(&request.profile)?;
+        let command = profile.command(request.resume.is_some(), request.prompt);
+        let as_json = |project: &Project| serde_json::to_value(project).ok();
+        let sandbox = match request.resume {
+            Some(name) if as_json(&request.project) != as_json(&Project::default()) => {
+                let error =
+                    Error::invalid("--resume goes on in a sandbox as it is, and takes no options for it");
+                return Err(
+                    error.hint(format!("change them first, as in `marcot update {name} --allow HOST`"))
+                );
+            }
+            Some(name) => Agent::resume(&profile, name, link)?,
+            None => Agent::create(&profile, request.project, link)?,
+        };
+        Ok(Ready { sandbox, command })
+    })
+    .await
+}
+
+/// What a sandbox has changed in its repository, and what it has reached since a time.
+pub async fn outcome(
+    client: &Client,
+    sandbox: String,
+    since: Timestamp,
+    report: impl FnMut(Event) + Send,
+) -> Result<Outcome> {
+    in_background(client, report, move |link| {
+        let mut reached = BTreeMap::new();
+        link.follow(Egress { sandbox: sandbox.clone(), ..Egress::default() }, |event| {
+            let Event::Egress(entry) = event else { return };
+            let is_news = match entry.kind {
+                EgressKind::Dns => entry.verdict != EgressVerdict::Allowed,
+                kind => kind != EgressKind::Http,
+            };
+            if is_news && entry.time >= since {
+                let host =
+                    entry.name.or(entry.address.map(|address| address.to_string())).unwrap_or_default();
+                let (kind, verdict, port) = (entry.kind, entry.verdict, entry.port);
+                let new = Contact {
+                    kind,
+                    verdict,
+                    host: host.clone(),
+                    port,
+                    detail: None,
+                    count: 0,
+                    sent: 0,
+                    received: 0,
+                };
+                let contact = reached.entry((verdict, host, port, kind)).or_insert(new);
+                contact.count += 1;
+                contact.sent += entry.sent;
+                contact.received += entry.received;
+            }
+        })?;
+        let has_repo = link.ask(Inspect { sandbox: sandbox.clone() })?.labels.contains_key(REPO_LABEL);
+        let changes = has_repo.then(|| Apply { sandbox, ..Apply::default() }.pending(link)).transpose()?;
+        Ok(Outcome { changes: changes.unwrap_or_default(), reached: reached.into_values().collect() })
+    })
+    .await
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_profile_reads_and_keeps_a_prompt_from_being_an_option() {
+        for (name, _) in PROFILES {
+            let profile = Profile::find(name).unwrap();
+            for resumes in [false, true] {
+                let argv = profile.command(resumes, Some("--help".into())).argv;
+                assert_eq!(argv[argv.len() - 2..], ["--".into(), "--help".into()]);
+            }
+        }
+    }
+}
