@@ -12,7 +12,7 @@ use marcot_store::{Batch, Editor, Entry, Hash, Kind, Meta, NewNode, NodeId, Time
 use super::create::root_of;
 use super::describe::{guest_path, new_facts, tree_path};
 use crate::Engine;
-use crate::graft::{ids, named_tree, parents};
+use crate::graft::{below, ids, named_tree, parents};
 use crate::io::Events;
 
 /// A file or a directory that is to be copied.
@@ -21,10 +21,6 @@ struct Source {
     /// Where `entry` is, unless it is in no tree.
     place: Option<(TreeId, Vec<u8>)>,
     entry: Entry,
-}
-
-fn below(dir: &[u8], name: &[u8]) -> Vec<u8> {
-    if dir.is_empty() { name.into() } else { [dir, b"/", name].concat() }
 }
 
 fn made_now(mode: u16) -> Meta {
