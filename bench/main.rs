@@ -3,6 +3,7 @@
 
 mod history;
 mod machine;
+mod repo;
 mod rig;
 mod start;
 mod streams;
@@ -11,12 +12,13 @@ use rig::Rig;
 
 type Part = (&'static str, fn(&Rig));
 
-const PARTS: [Part; 6] = [
+const PARTS: [Part; 7] = [
     ("start", start::commands),
     ("import", start::import),
     ("streams", streams::measure),
     ("history", history::measure),
     ("space", history::space),
+    ("repo", repo::measure),
     ("machine", machine::measure),
 ];
 

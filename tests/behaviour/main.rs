@@ -22,7 +22,9 @@ mod limits;
 mod logs;
 mod machines;
 mod models;
+mod projects;
 mod reading;
+mod repos;
 mod serving;
 mod ssh;
 mod storage;
@@ -47,7 +49,9 @@ fn main() -> std::process::ExitCode {
         logs::CASES,
         machines::CASES,
         models::CASES,
+        projects::CASES,
         reading::CASES,
+        repos::CASES,
         serving::CASES,
         ssh::CASES,
         storage::CASES,

@@ -7,7 +7,7 @@ hosts: [api.openai.com]
 options:
   memory: 2g
   idle_timeout: 30m
-# It takes its key from a login. Each sandbox has a placeholder of its own, so that is done at every start.
+# It takes its key from a login, which stores the placeholder and makes no request.
 before: |
   mkdir -p ~/.codex
   [ -e ~/.codex/config.toml ] || printf '%s\n' 'check_for_update_on_startup = false' '[analytics]' 'enabled = false' \

@@ -12,6 +12,7 @@ use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 use rustix::io::Errno;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use crate::host::{Dir, join};
@@ -54,7 +55,10 @@ pub async fn watch(
 ) -> Result<std::convert::Infallible> {
     let watcher =
         inotify::init(CreateFlags::NONBLOCK | CreateFlags::CLOEXEC).map_err(std::io::Error::from)?;
-    let (watcher, mut is_first) = (AsyncFd::new(watcher)?, true);
+    // SAFETY: it owns the descriptor, which therefore stays open for as long as it is registered.
+    let watcher = unsafe { AsyncFd::register_with_interest(watcher, Interest::READABLE) }
+        .map_err(std::io::Error::from)?;
+    let mut is_first = true;
     loop {
         let (request, watching) = (request.clone(), watcher.get_ref().try_clone()?);
         let dir = request.dir.clone();

@@ -8,7 +8,7 @@ use marcot_api::{Error, NodeFacts, Result, Timestamp};
 
 use crate::catalog::GRACE_SECONDS;
 use crate::codec::malformed;
-use crate::{Batch, Hash, NewNode, Node, NodeId, Object, Store, TreeId};
+use crate::{Batch, Catalog, Hash, NewNode, Node, NodeId, Object, Store, TreeId};
 
 const OWNER: &str = "cache";
 const KEEP_DAYS: i64 = 14;
@@ -59,6 +59,15 @@ impl Batch {
             catalog.run("UPDATE nodes SET expires = max(expires, ?) WHERE id = ?", (until, id))
         })?;
         Ok(Some(id))
+    }
+}
+
+impl Catalog {
+    /// Whether a sandbox of this image started with these files.
+    pub fn is_first_tree(&self, tree: TreeId, image: Hash) -> Result<bool> {
+        let sql = "SELECT 1 FROM nodes WHERE tree = ? AND image = ? AND NOT automatic
+            AND NOT EXISTS (SELECT 1 FROM edges WHERE child = seq)";
+        self.exists(sql, (tree.0, image))
     }
 }
 

@@ -21,9 +21,9 @@ use crate::cache::Entry;
 /// The files of a cache entry.
 pub const FILES: &str = "files";
 /// How many of the most recently used directories are compared with a new image.
-const CANDIDATES: usize = 16;
+pub(super) const CANDIDATES: usize = 16;
 /// An image lies on the directory of another if that leaves at most one part in this many to write.
-const CLOSE_ENOUGH: u64 = 3;
+pub(super) const CLOSE_ENOUGH: u64 = 3;
 /// What an entry takes on disk, roughly, besides its content.
 const ENTRY_BYTES: u64 = 2048;
 /// Work that is over at once shows no progress.
@@ -41,7 +41,7 @@ pub struct Lower {
     pub entries: Vec<Entry>,
 }
 
-fn weight(totals: Totals) -> u64 {
+pub(super) fn weight(totals: Totals) -> u64 {
     totals.bytes.saturating_add(totals.entries.saturating_mul(ENTRY_BYTES))
 }
 

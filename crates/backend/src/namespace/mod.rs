@@ -13,6 +13,7 @@ mod keeper;
 mod layer;
 mod link;
 mod lower;
+mod near;
 mod process;
 mod seccomp;
 #[cfg(test)]
@@ -35,6 +36,7 @@ pub(crate) use self::checks::checks;
 pub use self::files::{remove_tree, tree_size};
 use self::ids::Ids;
 pub(crate) use self::layer::remains;
+pub use self::near::near;
 use crate::{Host, Launch, Machine, Start};
 
 /// How long the kernel gets to finish with what a dead guest held.

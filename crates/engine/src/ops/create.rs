@@ -59,7 +59,10 @@ impl Plan {
         };
         let tree = crate::graft::first_tree(&self.batch, tree, &self.options, &self.config, include)?;
         let tree = with_dirs(&self.batch, tree, self.options.workdir.as_deref())?;
-        Ok(Plan { seed: Seed::Tree(tree), ..self })
+        // What was made from a cached node knows its image only by id.
+        let named = self.batch.read(|catalog| catalog.image(&self.image_name))?;
+        let image_name = named.and_then(|row| row.names.into_iter().next()).unwrap_or(self.image_name);
+        Ok(Plan { seed: Seed::Tree(tree), image_name, ..self })
     }
 }
 

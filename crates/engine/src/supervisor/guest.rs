@@ -103,7 +103,12 @@ impl Supervisor {
                 ),
             },
         };
-        let mut launched = self.launch(&mut timeline, origin, events).await;
+        let near = self.head_start(&head);
+        let first = near.as_ref().map_or(origin, |(tree, _)| Origin { tree: *tree, ..origin });
+        let mut launched = self.launch(&mut timeline, first, events).await;
+        if let (Ok(()), Some(_lease)) = (&launched, near) {
+            launched = self.rewrite(&mut timeline, head.tree).await;
+        }
         if let (Err(error), Layer::InUse, Start::Machine(_)) = (&launched, record.layer, origin.start)
             && error.code == Code::Unsupported
         {

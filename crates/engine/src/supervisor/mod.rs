@@ -6,6 +6,7 @@ mod exec;
 mod files;
 mod guest;
 mod guest_calls;
+mod head_start;
 mod input;
 mod job;
 mod ledger;
