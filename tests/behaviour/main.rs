@@ -23,6 +23,7 @@ mod logs;
 mod machines;
 mod models;
 mod projects;
+mod quarantine;
 mod reading;
 mod repos;
 mod serving;
@@ -50,6 +51,7 @@ fn main() -> std::process::ExitCode {
         machines::CASES,
         models::CASES,
         projects::CASES,
+        quarantine::CASES,
         reading::CASES,
         repos::CASES,
         serving::CASES,

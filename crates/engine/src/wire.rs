@@ -35,6 +35,10 @@ pub(crate) enum Order {
     Capture {
         machine: bool,
     },
+    /// Captures a quarantine's evidence, in a visit.
+    Evidence,
+    /// Replies with the connections that are in no log yet.
+    OpenConnections,
     /// The first call on the tether, the socket that a supervisor is born with. If the tether closes
     /// before `Keep`, a disposable sandbox is removed.
     Boot,
