@@ -16,9 +16,9 @@ e2b-tools:
 		e2b@2.52.0 @e2b/code-interpreter@2.8.0
 
 test-e2b:
-	$(call E2B_PYTEST,e2b) tests/clients/e2b -k 'not (interpreter and vm)'
-	$(call E2B_PYTEST,e2b-2.31) tests/clients/e2b/test_sdk.py -k 'not vm'
+	$(call E2B_PYTEST,e2b) tests/clients/test_e2b*.py -k 'not (interpreter and vm)'
+	$(call E2B_PYTEST,e2b-2.31) tests/clients/test_e2b.py -k 'not vm'
 
 test-e2b-long:
-	$(call E2B_PYTEST,e2b) tests/clients/e2b -k 'interpreter and vm'
-	$(call E2B_PYTEST,e2b-2.31) tests/clients/e2b/test_sdk.py -k vm
+	$(call E2B_PYTEST,e2b) tests/clients/test_e2b*.py -k 'interpreter and vm'
+	$(call E2B_PYTEST,e2b-2.31) tests/clients/test_e2b.py -k vm

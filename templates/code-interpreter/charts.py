@@ -112,7 +112,7 @@ def bars(axes: Any) -> Chart | None:
 
 
 def boxes(axes: Any) -> Chart | None:
-    """Matplotlib keeps no record of a box plot, so a box is known by its outline, with whiskers at both ends."""
+    """Matplotlib keeps no record of a box plot, so a box is known by its outline and two whiskers."""
     drawn = [line.get_xydata() for line in axes.lines]
     outlines = [xy for xy in drawn if len(xy) == 5 and (xy[0] == xy[-1]).all()]
     outlines += [patch.get_path().vertices for patch in of_type(axes.patches, "PathPatch")]

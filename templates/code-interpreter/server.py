@@ -1,7 +1,7 @@
 """Answers the e2b-code-interpreter packages. Each context is a process that keeps its variables.
 
-A kernel reads cells, each ended by a NUL, from one pipe. It writes lines of JSON to another, of which the last
-for a cell has the type `end`. Its stdout and stderr are pipes too, so what its children print is not lost.
+A kernel reads cells, each ended by a NUL, from one pipe. It writes lines of JSON to another, of which the
+last for a cell has the type `end`. Its stdout and stderr are pipes too, so its children's output is not lost.
 """
 
 import codecs

@@ -64,6 +64,11 @@ impl Incoming {
     pub async fn first<T: DeserializeOwned>(&mut self) -> Result<T> {
         self.next().await?.ok_or_else(|| Failure::invalid("the request has no message"))
     }
+
+    async fn only<T: DeserializeOwned>(&mut self) -> Result<T> {
+        let message = self.first().await?;
+        self.next::<Value>().await?.map_or(Ok(message), |_| Err(Failure::invalid("this takes one message")))
+    }
 }
 
 /// The messages of a streaming reply.
@@ -155,10 +160,9 @@ impl E2b {
             let last = outcome.map_or_else(|failure| json!({ "error": failure.for_rpc() }), |()| json!({}));
             let _ = out.sender.send(envelope(LAST, &last)).await;
         };
-        let is_upload = head.uri.path().ends_with("/StreamInput");
         tokio::spawn(work);
-        // Over HTTP/1.1, some clients stop sending once a reply has begun.
-        let first = if is_upload { receiver.recv().await } else { None };
+        // The Python SDK stops sending once a reply has begun, so it begins with its first message.
+        let first = receiver.recv().await;
         let rest = futures_util::stream::poll_fn(move |cx| receiver.poll_recv(cx));
         let body = Body::from_stream(futures_util::stream::iter(first).chain(rest).map(Ok::<_, Infallible>));
         ([("content-type", STREAM_TYPE)], body).into_response()
@@ -195,10 +199,10 @@ async fn streaming(
     out: &Outgoing,
 ) -> Result<()> {
     match method {
-        "/process.Process/Start" => actor.start(incoming.first().await?, limit, out).await,
-        "/process.Process/Connect" => actor.sandbox.attach(incoming.first().await?, out).await,
+        "/process.Process/Start" => actor.start(incoming.only().await?, limit, out).await,
+        "/process.Process/Connect" => actor.sandbox.attach(incoming.only().await?, out).await,
         "/process.Process/StreamInput" => actor.sandbox.stream_input(incoming, out).await,
-        "/filesystem.Filesystem/WatchDir" => actor.watch(incoming.first().await?, out).await,
+        "/filesystem.Filesystem/WatchDir" => actor.watch(incoming.only().await?, out).await,
         _ => Err(unserved(method)),
     }
 }
