@@ -22,7 +22,10 @@ mod limits;
 mod logs;
 mod machines;
 mod models;
+mod quarantine;
 mod reading;
+mod serving;
+mod ssh;
 mod storage;
 mod terminal;
 mod transfer;
@@ -45,7 +48,10 @@ fn main() -> std::process::ExitCode {
         logs::CASES,
         machines::CASES,
         models::CASES,
+        quarantine::CASES,
         reading::CASES,
+        serving::CASES,
+        ssh::CASES,
         storage::CASES,
         terminal::CASES,
         transfer::CASES,

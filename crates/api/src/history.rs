@@ -24,6 +24,8 @@ pub enum NodeKind {
     Snapshot,
     /// `restore`, `revert` or `merge`.
     Edit,
+    /// What a sandbox held when it was put in quarantine. It can be read, but not started.
+    Evidence,
 }
 
 /// What is known of a node when it is made. It never changes.

@@ -215,6 +215,7 @@ impl Engine {
 
     /// Starts a sandbox that is at rest.
     pub(crate) async fn wake(&self, mut sandbox: Sandbox, lock: Lock, events: &Events) -> Result<()> {
+        sandbox.require_free()?;
         let state = sandbox.allow(Trigger::Start)?;
         if sandbox.record.state == State::Crashed {
             crate::logbook::note_crash(&sandbox);
@@ -245,6 +246,7 @@ impl Engine {
             match self.approach(name).await? {
                 Approach::Live(connection) => return Ok(connection),
                 Approach::Held(sandbox, lock) => {
+                    sandbox.require_free()?;
                     sandbox.allow(Trigger::Use)?;
                     self.wake(sandbox, lock, events).await?;
                 }
@@ -260,19 +262,31 @@ impl Engine {
 
     /// As [`Engine::order`], but a stopped sandbox is started for the order alone, and stays stopped.
     pub(crate) async fn visit(&self, name: &str, order: Order, io: Io) -> Result<Value> {
-        let (connection, order) = match self.approach(name).await? {
-            Approach::Live(connection) => (connection, order),
+        let connection = match self.approach(name).await? {
+            Approach::Live(connection) => connection,
             Approach::Held(sandbox, lock) if sandbox.allow(Trigger::Use).is_ok() => {
                 drop(lock);
-                (self.reach(name, &io.events).await?, order)
+                self.reach(name, &io.events).await?
             }
             Approach::Held(sandbox, lock) => {
-                self.store()?
-                    .write(|catalog| self.admit(catalog, &[&sandbox]).and_then(|()| sandbox.save(catalog)))?;
-                (self.spawn(&sandbox, lock)?, Order::Visit(order.into()))
+                sandbox.require_free()?;
+                return self.visit_held(&sandbox, lock, order, io).await;
             }
         };
         Session::start(name, connection, order, io.input).await?.finish(&io.events).await
+    }
+
+    pub(crate) async fn visit_held(
+        &self,
+        sandbox: &Sandbox,
+        lock: Lock,
+        order: Order,
+        io: Io,
+    ) -> Result<Value> {
+        self.store()?
+            .write(|catalog| self.admit(catalog, &[sandbox]).and_then(|()| sandbox.save(catalog)))?;
+        let (connection, order) = (self.spawn(sandbox, lock)?, Order::Visit(order.into()));
+        Session::start(&sandbox.name, connection, order, io.input).await?.finish(&io.events).await
     }
 }
 
