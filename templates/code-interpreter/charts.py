@@ -106,7 +106,7 @@ def bars(axes: Any) -> Chart | None:
     for k, group in enumerate(of_type(axes.containers, "BarContainer")):
         lying = group.orientation == "horizontal"
         for bar, value in zip(group, group.datavalues, strict=True):
-            label = tick_label(axes.yaxis if lying else axes.xaxis, bar.get_center()[lying])
+            label = tick_label(axes.yaxis if lying else axes.xaxis, bar.get_center()[int(lying)])
             elements.append({"label": label, "group": named(group, "Group", k), "value": float(value)})
     return {"type": "bar", "elements": elements} if elements else None
 
