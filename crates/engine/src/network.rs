@@ -22,6 +22,12 @@ pub(crate) fn mode(base: &Options, over: &Options) -> Option<Net> {
     over.net.or(implied).or(base.net)
 }
 
+/// Refuses a request that both closes the network and allows something. Rules from earlier merely rest.
+pub(crate) fn check_request(options: &Options) -> Result<()> {
+    Policy::new(mode(&Options::default(), options).unwrap_or_default(), &options.allow, &options.deny)
+        .map(drop)
+}
+
 /// What the options alone tell the gateway.
 pub(crate) fn config(options: &Options) -> Result<Config> {
     if options.network.as_deref() == Some("host") {
@@ -44,7 +50,7 @@ pub(crate) fn config(options: &Options) -> Result<Config> {
     };
     ports(options)?;
     Ok(Config {
-        policy: Policy::new(net, &options.allow, &options.deny)?,
+        policy: Policy::new(net, if net == Net::None { &[] } else { &options.allow }, &options.deny)?,
         dns: options.dns.iter().map(|text| parse_dns(text)).collect::<Result<_>>()?,
         proxy,
         max_connections: options.max_connections,

@@ -256,6 +256,7 @@ impl Sandbox {
     pub fn update(&mut self, update: Update) -> Result<()> {
         self.require_free()?;
         let mut options = self.record.options.clone();
+        network::check_request(&update.options)?;
         network::remove(&mut options, &update)?;
         let (name, record, new) = (&self.name, &mut self.record, update.options);
         if new.backend.is_some_and(|it| it != record.backend)

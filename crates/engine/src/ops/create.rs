@@ -139,6 +139,7 @@ impl Engine {
     /// Makes a sandbox that lasts only as long as the tether.
     pub(super) async fn make(&self, request: Create, events: &Events) -> Result<Tether> {
         let options = with_default_backend(request.options)?;
+        crate::network::check_request(&options)?;
         spec::settle(&options)?;
         let name = request.name.unwrap_or_else(|| format!("box-{}", random_hex::<3>()));
         check_name(&name)?;
@@ -193,6 +194,7 @@ impl Engine {
         if request.count.is_some_and(|count| !(1..=MAX_FORKS).contains(&count)) {
             return Err(Error::invalid(format!("--count is from 1 to {MAX_FORKS}")));
         }
+        crate::network::check_request(&request.options)?;
         let stem = request.name.unwrap_or_else(|| {
             let parent = request.reference.split(['@', '~']).next().unwrap_or_default();
             format!("{}-{}", parent.chars().take(100).collect::<String>(), random_hex::<2>())
