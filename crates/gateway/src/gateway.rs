@@ -1,7 +1,10 @@
 //! The handle that a supervisor holds, and what its tasks share.
 
+use std::future::poll_fn;
 use std::io;
 use std::net::SocketAddr;
+use std::pin::Pin;
+use std::task::Poll;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
@@ -36,18 +39,24 @@ struct Tasks {
     membership: Option<members::Listener>,
 }
 
-/// A task that ends when this is dropped.
-pub(crate) struct Task(AbortHandle);
+/// A task that ends when this is dropped. Its sockets are closed there and then, so a port is free at once.
+pub(crate) struct Task(AbortHandle, Arc<Mutex<Option<Work>>>);
+
+type Work = Pin<Box<dyn Future<Output = ()> + Send>>;
 
 impl Task {
     pub fn spawn(work: impl Future<Output = ()> + Send + 'static) -> Task {
-        Task(tokio::spawn(work).abort_handle())
+        let slot = Arc::new(Mutex::new(Some(Box::pin(work) as Work)));
+        let own = slot.clone();
+        let poll = poll_fn(move |cx| lock(&own).as_mut().map_or(Poll::Ready(()), |it| it.as_mut().poll(cx)));
+        Task(tokio::spawn(poll).abort_handle(), slot)
     }
 }
 
 impl Drop for Task {
     fn drop(&mut self) {
         self.0.abort();
+        drop(self.1.try_lock().map(|mut work| work.take()));
     }
 }
 

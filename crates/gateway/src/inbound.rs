@@ -1,7 +1,7 @@
 //! Connections to the guest, and the ports of the host that lead to it.
 
 use std::collections::HashMap;
-use std::net::{IpAddr, Shutdown, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -20,38 +20,9 @@ use crate::stream::GuestStream;
 use crate::upstream::{self, Upstream};
 use crate::{PortSpec, lock, register, udp};
 
-/// A socket that a task listens on. Dropping it frees the address at once, before the task has ended.
-pub struct Listener {
-    _task: Task,
-    socket: Arc<AsyncFd<Socket>>,
-}
-
-impl Listener {
-    pub fn new<F>(socket: Socket, serve: impl FnOnce(Arc<AsyncFd<Socket>>) -> F) -> std::io::Result<Listener>
-    where
-        F: Future<Output = ()> + Send + 'static,
-    {
-        let socket = Arc::new(register(socket)?);
-        Ok(Listener { _task: Task::spawn(serve(socket.clone())), socket })
-    }
-}
-
-impl Drop for Listener {
-    fn drop(&mut self) {
-        let socket = self.socket.get_ref();
-        let _ = socket.shutdown(Shutdown::Both);
-        // A UDP socket keeps its port until it is closed, so let the descriptor stand for another.
-        if let Ok(blank) = udp::socket(Domain::UNIX) {
-            use std::os::fd::AsRawFd;
-            // SAFETY: both are open, and the number stays that of a socket which its owner closes.
-            unsafe { libc::dup3(blank.as_raw_fd(), socket.as_raw_fd(), libc::O_CLOEXEC) };
-        }
-    }
-}
-
 pub struct Port {
     pub published: PublishedPort,
-    _listener: Listener,
+    _listener: Task,
 }
 
 pub fn publish(shared: &Arc<Shared>, PortSpec { host, guest, transport }: PortSpec) -> Result<Port> {
@@ -69,11 +40,11 @@ pub fn publish(shared: &Arc<Shared>, PortSpec { host, guest, transport }: PortSp
         let (shared, port) = (shared.clone(), published.clone());
         let listener = if is_tcp {
             socket.listen(4096)?;
-            Listener::new(socket, |socket| serve_tcp(shared, socket, port))
+            Task::spawn(serve_tcp(shared, register(socket)?, port))
         } else {
-            Listener::new(socket, |socket| serve_udp(shared, socket, port))
+            Task::spawn(serve_udp(shared, Arc::new(register(socket)?), port))
         };
-        Ok(Port { published, _listener: listener? })
+        Ok(Port { published, _listener: listener })
     };
     listen().map_err(|error| cannot_listen(error, host, transport))
 }
@@ -89,7 +60,7 @@ pub async fn accept(listener: &AsyncFd<Socket>) -> Socket {
     }
 }
 
-async fn serve_tcp(shared: Arc<Shared>, listener: Arc<AsyncFd<Socket>>, port: PublishedPort) {
+async fn serve_tcp(shared: Arc<Shared>, listener: AsyncFd<Socket>, port: PublishedPort) {
     loop {
         if let Ok(stream) = TcpStream::from_std(accept(&listener).await.into()) {
             let socket = upstream::Socket::Tcp(stream);

@@ -21,9 +21,9 @@ use tokio::net::UnixStream;
 use tokio::task::JoinSet;
 
 use crate::flow::Origin;
-use crate::gateway::Shared;
+use crate::gateway::{Shared, Task};
 use crate::packet::Ends;
-use crate::{inbound, udp, upstream};
+use crate::{inbound, register, udp, upstream};
 
 pub(crate) const RANGE: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(10, 213, 0, 0), 16);
 
@@ -131,7 +131,7 @@ impl Membership {
 
 pub(crate) struct Listener {
     network: Membership,
-    _sockets: [inbound::Listener; 2],
+    _tasks: [Task; 2],
 }
 
 impl Drop for Listener {
@@ -153,16 +153,16 @@ pub(crate) fn listen(shared: &Arc<Shared>, network: &Membership) -> Result<Liste
     let listen = || {
         let (tcp, udp) = (bind("tcp", Type::STREAM)?, bind("udp", Type::DGRAM)?);
         tcp.listen(4096)?;
-        let tcp = inbound::Listener::new(tcp, |socket| serve_tcp(shared.clone(), socket, network.clone()))?;
-        let udp = inbound::Listener::new(udp, |socket| serve_udp(shared.clone(), socket))?;
-        Ok(Listener { network: network.clone(), _sockets: [tcp, udp] })
+        let tcp = Task::spawn(serve_tcp(shared.clone(), register(tcp)?, network.clone()));
+        let udp = Task::spawn(serve_udp(shared.clone(), register(udp)?));
+        Ok(Listener { network: network.clone(), _tasks: [tcp, udp] })
     };
     listen().map_err(|error: io::Error| {
         Error::from(error).context(format!("cannot join {}", network.dir.display()))
     })
 }
 
-async fn serve_tcp(shared: Arc<Shared>, listener: Arc<AsyncFd<Socket>>, network: Membership) {
+async fn serve_tcp(shared: Arc<Shared>, listener: AsyncFd<Socket>, network: Membership) {
     let mut callers = JoinSet::new();
     loop {
         let socket = OwnedFd::from(inbound::accept(&listener).await);
@@ -177,7 +177,7 @@ async fn serve_tcp(shared: Arc<Shared>, listener: Arc<AsyncFd<Socket>>, network:
     }
 }
 
-async fn serve_udp(shared: Arc<Shared>, socket: Arc<AsyncFd<Socket>>) {
+async fn serve_udp(shared: Arc<Shared>, socket: AsyncFd<Socket>) {
     let deliver = |datagram: &[u8], _| {
         let (&[a, b, c, d, from_high, from_low, to_high, to_low], payload) = datagram.split_first_chunk()?;
         let from = (Ipv4Addr::new(a, b, c, d), u16::from_be_bytes([from_high, from_low]));
