@@ -22,6 +22,7 @@ mod limits;
 mod logs;
 mod machines;
 mod models;
+mod network;
 mod reading;
 mod ssh;
 mod storage;
@@ -46,6 +47,7 @@ fn main() -> std::process::ExitCode {
         logs::CASES,
         machines::CASES,
         models::CASES,
+        network::CASES,
         reading::CASES,
         ssh::CASES,
         storage::CASES,

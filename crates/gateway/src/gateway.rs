@@ -4,9 +4,9 @@ use std::future::poll_fn;
 use std::io;
 use std::net::SocketAddr;
 use std::pin::Pin;
-use std::task::Poll;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
+use std::task::Poll;
 
 use marcot_api::{Code, EgressEntry, EgressVerdict, Error, PublishedPort, Result, Traffic, Transport};
 use tokio::task::AbortHandle;

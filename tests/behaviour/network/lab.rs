@@ -37,7 +37,8 @@ fn unshare(flags: UnshareFlags) {
 impl<'a> Lab<'a> {
     /// With its addresses, and no server.
     pub fn new(world: &'a World) -> Lab<'a> {
-        let namespaces = ["net", "mnt"].map(|kind| File::open(format!("/proc/thread-self/ns/{kind}")).unwrap());
+        let namespaces =
+            ["net", "mnt"].map(|kind| File::open(format!("/proc/thread-self/ns/{kind}")).unwrap());
         let lab = Lab { world, servers: Vec::new(), outside: (namespaces, std::env::current_dir().unwrap()) };
         unshare(UnshareFlags::NEWNET | UnshareFlags::NEWNS);
         world.write("resolv.conf", format!("nameserver {STUB}\noptions edns0 trust-ad\nsearch .\n"));
@@ -50,7 +51,9 @@ impl<'a> Lab<'a> {
             ip address add {SHARED_V6} dev lo nodad
             echo 0 > /proc/sys/net/ipv4/ip_unprivileged_port_start"
         );
-        assert!(Command::new("sh").args(["-ec", &script]).current_dir(&world.dir).status().unwrap().success());
+        assert!(
+            Command::new("sh").args(["-ec", &script]).current_dir(&world.dir).status().unwrap().success()
+        );
         lab
     }
 
@@ -98,7 +101,9 @@ impl<'a> Lab<'a> {
         let mark = format!("{}.test", self.world.name());
         self.world.host("getent", ["hosts", &mark]).run();
         self.world.host_sh(&format!("busybox wget -qO- http://{OTHER}/?{mark}"));
-        eventually("the servers have caught up", || self.servers[..2].iter().all(|it| it.stdout().contains(&mark)));
+        eventually("the servers have caught up", || {
+            self.servers[..2].iter().all(|it| it.stdout().contains(&mark))
+        });
         self.servers.iter().map(Running::stdout).collect()
     }
 }

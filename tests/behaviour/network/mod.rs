@@ -7,7 +7,7 @@ use lab::*;
 use crate::harness::*;
 
 cases! {
-    [HOST_AS_ROOT] the_lab_has_servers_and_no_way_out;
+    [NAMESPACE_AS_ROOT] the_lab_has_servers_and_no_way_out;
 }
 
 fn the_lab_has_servers_and_no_way_out(w: &World) {
