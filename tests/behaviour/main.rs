@@ -23,7 +23,9 @@ mod logs;
 mod machines;
 mod models;
 mod network;
+mod quarantine;
 mod reading;
+mod serving;
 mod ssh;
 mod storage;
 mod terminal;
@@ -48,7 +50,9 @@ fn main() -> std::process::ExitCode {
         machines::CASES,
         models::CASES,
         network::CASES,
+        quarantine::CASES,
         reading::CASES,
+        serving::CASES,
         ssh::CASES,
         storage::CASES,
         terminal::CASES,

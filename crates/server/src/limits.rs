@@ -20,7 +20,7 @@ pub struct Limits {
 
 impl Default for Limits {
     fn default() -> Limits {
-        Limits { request: Size(16 << 20), upload: Size(64 << 30), calls: 1024, rate: 5000 }
+        Limits { request: Size(64 << 20), upload: Size(64 << 30), calls: 1024, rate: 5000 }
     }
 }
 
