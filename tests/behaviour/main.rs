@@ -22,6 +22,7 @@ mod limits;
 mod logs;
 mod machines;
 mod models;
+mod network;
 mod quarantine;
 mod reading;
 mod serving;
@@ -48,6 +49,7 @@ fn main() -> std::process::ExitCode {
         logs::CASES,
         machines::CASES,
         models::CASES,
+        network::CASES,
         quarantine::CASES,
         reading::CASES,
         serving::CASES,
