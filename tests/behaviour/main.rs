@@ -6,6 +6,7 @@
 #[macro_use]
 mod harness;
 
+mod agents;
 mod basics;
 mod branches;
 mod capture;
@@ -22,6 +23,7 @@ mod limits;
 mod logs;
 mod machines;
 mod models;
+mod network;
 mod projects;
 mod quarantine;
 mod reading;
@@ -34,6 +36,7 @@ mod transfer;
 
 fn main() -> std::process::ExitCode {
     harness::main(&[
+        agents::CASES,
         basics::CASES,
         branches::CASES,
         capture::CASES,
@@ -51,6 +54,7 @@ fn main() -> std::process::ExitCode {
         machines::CASES,
         models::CASES,
         projects::CASES,
+        network::CASES,
         quarantine::CASES,
         reading::CASES,
         repos::CASES,

@@ -74,7 +74,7 @@ fn sync_watches(t: &World) {
 fn sync_says_what_it_cannot_write(t: &World) {
     t.host_sh("mkdir -p src/cache; touch src/a src/cache/b");
     let sandbox = t.sandbox_with("--tmpfs /t --ignore cache");
-    let sync = |to: &str| t.marcot(["sync", "src", &sandbox.at(to)]);
+    let sync = |to: &str| t.marcot(["sync", "src", &format!("{sandbox}:{to}")]);
     assert_eq!(sync("/app").data::<Synced>().skipped, 1);
     sync("/t/app").fails(Code::InvalidArgument, "/t/app");
     sandbox.sh("mkdir -p /other/a/own");

@@ -69,7 +69,7 @@ fn the_guest_has_the_checkout_as_it_stands(t: &World) {
         "v1\nsecond\nfirst\n"
     );
     assert_eq!(
-        sandbox.sh("cd ..; ls -d build *.log 2>/dev/null; find . ../workspace.git ! -user nobody"),
+        sandbox.sh("cd ..; ls | grep 'build\\|log'; find . ../workspace.git ! -user nobody"),
         "kept.log\n"
     );
     sandbox.sh("git commit -qam all; echo work > ../b");
