@@ -46,4 +46,6 @@ class Chat:
         return message.get("content") or "", calls
 
     def answer(self, results: dict[str, str]) -> None:
-        self.messages += [{"role": "tool", "tool_call_id": call, "content": it} for call, it in results.items()]
+        self.messages += [
+            {"role": "tool", "tool_call_id": call, "content": it} for call, it in results.items()
+        ]

@@ -24,6 +24,7 @@ use libtest_mimic::{Arguments, Failed, Trial};
 pub use marcot::api::*;
 pub use sandbox::Sandbox;
 pub use server::{Server, TOKEN};
+pub use shared::fixture;
 pub use world::World;
 
 pub const BUSYBOX: &str = "builtin:busybox";
@@ -68,6 +69,7 @@ pub const PLAIN: Modes = Modes::of(&[Mode::Plain]);
 pub const NAMESPACE: Modes = Modes::of(&[Mode::Namespace]);
 pub const VM: Modes = Modes::of(&[Mode::Vm]);
 pub const BACKENDS: Modes = Modes::of(&[Mode::Namespace, Mode::Vm]);
+pub const NAMESPACE_AS_ROOT: Modes = Modes { needs_root: true, ..NAMESPACE };
 pub const BACKENDS_AS_ROOT: Modes = Modes { needs_root: true, ..BACKENDS };
 /// Each backend with each kind of automatic history that it has.
 pub const HISTORIES: Modes = Modes::of(&[Mode::Namespace, Mode::VmFiles, Mode::Vm]);
@@ -199,8 +201,9 @@ pub fn main(modules: &[&'static [Case]]) -> ExitCode {
                     if remote { "_remote" } else { "" },
                     case.name
                 );
-                // `make test-long` runs those of `vm_remote`.
-                let ignored = (needs_root && !is_root) || (remote && mode == Mode::Vm);
+                // `make test-long` runs those of `vm_remote` and `vm::agents`.
+                let ignored =
+                    (needs_root && !is_root) || ((remote || module == "agents") && mode == Mode::Vm);
                 trials.push(Trial::test(name, move || run(case, mode, remote)).with_ignored_flag(ignored));
             }
         }
