@@ -202,6 +202,7 @@ impl Needs {
             R::VolumeCreate(_) | R::VolumeList(_) | R::VolumeInspect(_) | R::VolumeRemove(_) | R::ModelList(_) => {}
             R::Import(_) | R::ListUnapplied(_) | R::ReadTree(_) | R::MarkApplied(_) => {}
             R::Recall(_) | R::Remember(_) => {}
+            R::BuildFrom(_) | R::BuildCopy(_) | R::BuildImage(_) => {}
             R::KernelList(_) | R::KernelVerify(_) | R::Doctor(_) | R::Gc(_) | R::Fsck(_) | R::Df(_) => {}
             #[allow(unreachable_patterns)]
             _ => self.add(true, Grant::All, "this operation"),
