@@ -18,6 +18,7 @@ cases! {
         wait_returns_when_the_sandbox_stops,
         an_idle_sandbox_stops_and_keeps_its_files,
         a_busy_guest_is_not_taken_for_idle_or_dead,
+        a_time_to_live_passes_only_while_the_sandbox_runs,
         the_maximum_duration_stops_even_a_busy_sandbox,
         labels_and_states_filter_the_list,
         update_changes_some_settings_at_once_and_others_only_when_stopped,
@@ -155,6 +156,20 @@ fn the_maximum_duration_stops_even_a_busy_sandbox(t: &World) {
     let sb = t.named(t.run("-d --max-duration 3s", BUSYBOX, "sleep 600").ok().trim());
     assert_has!(sb.reaches(State::Stopped).reason.unwrap(), "duration");
     assert_ne!(sb.verb("wait").data::<Waited>().exit_code, Some(0));
+}
+
+fn a_time_to_live_passes_only_while_the_sandbox_runs(t: &World) {
+    let sb = t.sandbox_with("--ttl 1h --on-expiry pause");
+    let first = sb.info().expires.unwrap();
+    sb.verb("update --label other=change").ok();
+    assert_eq!(sb.info().expires, Some(first));
+    sb.verb("update --ttl 10ms").ok();
+    assert_eq!(sb.reaches(State::Paused).expires, None);
+    sb.verb("update --ttl 2h --on-expiry stop").ok();
+    sb.verb("resume").ok();
+    assert!(sb.info().expires > Some(first));
+    sb.verb("update --ttl 10ms").ok();
+    assert_has!(sb.reaches(State::Stopped).reason.unwrap(), "time to live");
 }
 
 fn labels_and_states_filter_the_list(t: &World) {

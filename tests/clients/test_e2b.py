@@ -237,7 +237,7 @@ def test_metrics_describe_the_present(box):
     web = start_web(box)
     (now,) = box.get_metrics()
     web.kill()
-    assert now.cpu_count >= 1 and 0 <= now.cpu_used_pct <= 100 and now.mem_used > 1 << 20
+    assert now.cpu_count >= 1 and 0 <= now.cpu_used_pct <= 100 and now.mem_total > now.mem_used > 1 << 20
     assert box.get_metrics(end=datetime.now() - timedelta(hours=1)) == []
 
 

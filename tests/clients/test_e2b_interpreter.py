@@ -138,3 +138,13 @@ def test_the_javascript_package(lab):
     env = os.environ | {"NODE_PATH": str(FIXTURES / "e2b-node/node_modules")}
     printed = subprocess.check_output(["node", "-e", IN_JAVASCRIPT, lab.sandbox_id], env=env, text=True)
     assert printed == "iVBOR line [[0,3],[1,null]]\n"
+
+
+def test_a_start_command_that_fails_says_why_and_leaves_no_sandbox(home, tmp_path):
+    recipe = 'FROM builtin:busybox\nLABEL e2b.start="echo no such luck; exit 4" e2b.ready=false\n'
+    (tmp_path / "Dockerfile").write_text(recipe)
+    home.run("build", "-t", "broken", tmp_path)
+    before = home.run("ls", "-aq").stdout
+    with pytest.raises(SandboxException, match="exit code 4: no such luck"):
+        Sandbox.create("broken")
+    assert home.run("ls", "-aq").stdout == before

@@ -13,12 +13,9 @@ from e2b_rig import LONG, box, e2b_server, sh, site, until  # noqa: F401
 
 # ruff: noqa: F811
 
-# It adds each name that it is about to use to the /etc/hosts of its own mount namespace.
 BY_DOMAIN = """
 from e2b import Sandbox
 with Sandbox.create(timeout=1800) as sandbox:
-    with open("/etc/hosts", "a") as hosts:
-        print("127.0.0.1", sandbox.get_host(49983).split(":")[0], file=hosts)
     sandbox.files.write("file", "over TLS")
     print(sandbox.commands.run("cat file", timeout=300).stdout)
 """
@@ -78,22 +75,14 @@ def test_one_idempotency_key_makes_one_sandbox():
             Sandbox.create(timeout=LONG + 1, idempotency_key="once")
 
 
-def test_a_reboot_can_change_the_size(backend):
-    if backend == "namespace":
-        size, bigger = {}, {}
-    else:
-        size, bigger = {"memory_mb": 256}, {"memory_mb": 384}
-    with Sandbox.create(timeout=LONG, **size) as sandbox:
+def test_a_reboot_can_change_the_size():
+    with Sandbox.create(timeout=LONG, memory_mb=512) as sandbox:
         sandbox.files.write("kept", "yes")
         sandbox.commands.run("sleep 1000", background=True, timeout=0).disconnect()
         sandbox.pause()
-        sandbox.connect(on_resume={"action": "reboot", **bigger})
+        sandbox.connect(on_resume={"action": "reboot", "memory_mb": 256})
         assert (sandbox.files.read("kept"), sandbox.commands.list()) == ("yes", [])
-        assert (
-            sandbox.get_metrics()[0].mem_total >> 20
-            == sandbox.get_info().memory_mb
-            == bigger.get("memory_mb", 0)
-        )
+        assert sandbox.get_metrics()[0].mem_total >> 20 == sandbox.get_info().memory_mb == 256
 
 
 def test_input_can_be_streamed(box):
@@ -125,17 +114,14 @@ def test_what_is_not_served_says_so(box):
 
 
 def test_a_domain_alone_is_enough_over_tls(serve, debian, backend, tmp_path):
-    cert, key, hosts = tmp_path / "cert", tmp_path / "key", tmp_path / "hosts"
+    cert, key = tmp_path / "cert", tmp_path / "key"
     request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
-    names = ["-addext", "subjectAltName=DNS:*.boxes.test", "-addext", "basicConstraints=CA:FALSE"]
+    names = ["-addext", "subjectAltName=DNS:*.boxes.localhost", "-addext", "basicConstraints=CA:FALSE"]
     subprocess.run([*request.split(), *names, "-out", cert, "-keyout", key], check=True, capture_output=True)
-    hosts.write_text("127.0.0.1 api.boxes.test\n")
-    tls = ["--tls-cert", cert, "--tls-key", key, "--allow-host", "*.boxes.test"]
+    tls = ["--tls-cert", cert, "--tls-key", key]
     server = serve("--default-image", debian, *tls, backend=backend)
-    env = {"E2B_DOMAIN": f"boxes.test:{server.port}", "E2B_API_KEY": server.token, "SSL_CERT_FILE": str(cert)}
-    private = ["unshare", "--mount", "sh", "-c", 'mount --bind "$0" /etc/hosts && exec "$@"', hosts]
-    command = [*private, sys.executable, "-c", BY_DOMAIN]
-    assert subprocess.check_output(command, env=env | {"PATH": os.environ["PATH"]}, text=True) == "over TLS\n"
+    env = {"E2B_DOMAIN": f"boxes.localhost:{server.port}", "E2B_API_KEY": server.token, "SSL_CERT_FILE": str(cert)}
+    assert subprocess.check_output([sys.executable, "-c", BY_DOMAIN], env=env, text=True) == "over TLS\n"
 
 
 def test_the_javascript_package():

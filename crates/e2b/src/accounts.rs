@@ -85,6 +85,11 @@ impl Sandbox {
     }
 
     pub async fn database(&self, path: &str) -> Result<Database> {
+        self.system_file(path).await.map(Database)
+    }
+
+    /// A file that is missing counts as empty.
+    pub async fn system_file(&self, path: &str) -> Result<Vec<u8>> {
         let mut call =
             self.client.call(ReadFile { at: self.as_root(path), offset: 0, length: Some(MAX_DATABASE) });
         let mut content = Vec::new();
@@ -93,7 +98,7 @@ impl Sandbox {
                 content.extend_from_slice(&data);
             }
         }
-        found(call.reply().await).map(|_| Database(content))
+        found(call.reply().await).map(|_| content)
     }
 
     /// The named user, or else the default one.

@@ -200,15 +200,19 @@ impl Sandbox {
         let usage = self.client.send(Stats { sandbox: self.id() }).await?;
         let share =
             usage.cpu.0.saturating_sub(before.cpu.0).div_duration_f64(start.elapsed()) / self.cpus() as f64;
-        let now = Timestamp::now();
+        let (memory, now) = (self.system_file("/proc/meminfo").await?, Timestamp::now());
+        let figure = |name: &str| -> Option<Size> {
+            str::from_utf8(&memory).ok()?.lines().find_map(|line| line.strip_prefix(name))?.parse().ok()
+        };
         Ok(vec![json!({
             "timestamp": now,
             "timestampUnix": now.as_second(),
             "cpuCount": self.cpus(),
             "cpuUsedPct": share.min(1.0) * 100.0,
             "memUsed": usage.memory,
-            "memTotal": usage.memory_limit.unwrap_or_default(),
-            "memCache": 0,
+            "memTotal": usage.memory_limit.or(figure("MemTotal:")).unwrap_or_default(),
+            // On `namespace` it would be the host's.
+            "memCache": figure("Cached:").filter(|_| self.info.backend == Backend::Vm).unwrap_or_default(),
             "diskUsed": usage.disk,
             "diskTotal": usage.disk_limit.unwrap_or_default(),
         })])
