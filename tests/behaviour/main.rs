@@ -6,6 +6,7 @@
 #[macro_use]
 mod harness;
 
+mod agents;
 mod basics;
 mod branches;
 mod capture;
@@ -23,8 +24,10 @@ mod logs;
 mod machines;
 mod models;
 mod network;
+mod projects;
 mod quarantine;
 mod reading;
+mod repos;
 mod serving;
 mod ssh;
 mod storage;
@@ -33,6 +36,7 @@ mod transfer;
 
 fn main() -> std::process::ExitCode {
     harness::main(&[
+        agents::CASES,
         basics::CASES,
         branches::CASES,
         capture::CASES,
@@ -49,9 +53,11 @@ fn main() -> std::process::ExitCode {
         logs::CASES,
         machines::CASES,
         models::CASES,
+        projects::CASES,
         network::CASES,
         quarantine::CASES,
         reading::CASES,
+        repos::CASES,
         serving::CASES,
         ssh::CASES,
         storage::CASES,

@@ -61,12 +61,17 @@ fn from_top(top: &Path, path: &Path) -> Result<Vec<u8>> {
 fn obeyed(checkout: &Checkout) -> Result<Vec<Vec<u8>>> {
     let (list, top) = (checkout.git("config --null --list --show-origin").run()?, checkout.top.path());
     let list: Vec<_> = items(&list).collect();
-    let files = list.as_chunks().0.iter().filter_map(|[origin, setting]| {
-        Some([Some(origin.strip_prefix(b"file:")?), setting.strip_prefix(b"core.hookspath\n")])
+    let paths = list.as_chunks().0.iter().filter_map(|[origin, setting]| {
+        let file = top.join(as_path(origin.strip_prefix(b"file:")?));
+        let (key, value) = setting.split_at(setting.iter().position(|byte| *byte == b'\n')?);
+        let base = match key {
+            b"core.hookspath" => top,
+            _ if key.starts_with(b"include") && key.ends_with(b".path") => file.parent()?,
+            _ => return None,
+        };
+        from_top(top, base.join(as_path(&value[1..])).strip_prefix(top).ok()?).ok()
     });
-    let paths =
-        files.flatten().flatten().map(|path| top.join(as_path(path))).filter(|path| path.starts_with(top));
-    Ok(paths.filter_map(|path| from_top(top, &path).ok()).filter(|path| !path.is_empty()).collect())
+    Ok(paths.filter(|path| !path.is_empty()).collect())
 }
 
 pub(super) fn select(
