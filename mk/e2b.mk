@@ -15,10 +15,13 @@ e2b-tools:
 	@npm install --silent --no-audit --no-fund --ignore-scripts --prefix $(E2B_NODE) \
 		e2b@2.52.0 @e2b/code-interpreter@2.8.0
 
+# On `vm`, CI runs only the tests of what differs there.
+E2B_QUICK := namespace or (not interpreter and (pause or outlives or forks or reached))
+
 test-e2b:
-	$(call E2B_PYTEST,e2b) tests/clients/test_e2b*.py -k 'not (interpreter and vm)'
-	$(call E2B_PYTEST,e2b-2.31) tests/clients/test_e2b.py -k 'not vm'
+	$(call E2B_PYTEST,e2b) tests/clients/test_e2b*.py -k '$(E2B_QUICK)'
+	$(call E2B_PYTEST,e2b-2.31) tests/clients/test_e2b.py -k namespace
 
 test-e2b-long:
-	$(call E2B_PYTEST,e2b) tests/clients/test_e2b*.py -k 'interpreter and vm'
-	$(call E2B_PYTEST,e2b-2.31) tests/clients/test_e2b.py -k vm
+	$(call E2B_PYTEST,e2b) tests/clients/test_e2b*.py -k 'not ($(E2B_QUICK))'
+	$(call E2B_PYTEST,e2b-2.31) tests/clients/test_e2b.py -k 'not namespace'
