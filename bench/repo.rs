@@ -51,6 +51,8 @@ pub fn measure(rig: &Rig) {
             round.set(round.get() + 1);
             checkout(&dir(), round.get() + if backend == "vm" { 100 } else { 0 });
             settle();
+            // Both start with the checkout in memory.
+            time(shell("find . -type f -exec cat {} + > /dev/null").current_dir(dir()));
             time(shell("git clone --quiet . \"$PWD.clone\"").current_dir(dir()))
         };
         let mut edited = || {

@@ -1,5 +1,6 @@
 //! `marcot.yaml`. Its keys are those of [`Options`], and those of [`Own`].
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
@@ -16,7 +17,7 @@ use crate::{env_file, yaml};
 const OWN_KEYS: [&str; 11] =
     ["image", "from", "name", "replace", "pull", "repo", "worktree", "copy", "env_file", "setup", "command"];
 /// A value does not belong in a file that is shared.
-const NOT_IN_A_FILE: &str = "secret_values";
+pub(crate) const NOT_IN_A_FILE: &str = "secret_values";
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default)]
@@ -96,9 +97,7 @@ impl<'de, A: MapAccess<'de>> MapAccess<'de> for Others<A> {
     fn next_key_seed<K: DeserializeSeed<'de>>(&mut self, seed: K) -> Result<Option<K::Value>, A::Error> {
         while let Some(key) = self.0.next_key::<String>()? {
             if key == NOT_IN_A_FILE {
-                return Err(serde::de::Error::custom(
-                    "a secret's value does not belong here: name its source in `secrets`",
-                ));
+                return Err(serde::de::Error::unknown_field(&key, &[]));
             } else if !OWN_KEYS.contains(&&*key) {
                 return seed.deserialize(StringDeserializer::new(key)).map(Some);
             }
@@ -138,6 +137,12 @@ pub(crate) fn read(path: &Path) -> Result<Project> {
 }
 
 fn parse(name: &Path, text: &str, dir: &Path) -> Result<Project> {
+    // A key whose items are all commented out is as good as absent.
+    let keys: BTreeMap<String, Option<IgnoredAny>> = yaml::parse(name, text, &[])?;
+    let is_bare =
+        |line: &str| line.split_once(':').is_some_and(|(key, _)| keys.get(key).is_some_and(Option::is_none));
+    let text =
+        &text.lines().flat_map(|line| [if is_bare(line) { "" } else { line }, "\n"]).collect::<String>();
     let TheOptions(mut options) = yaml::parse(name, text, &OWN_KEYS)?;
     let own: Own = yaml::parse(name, text, &[])?;
     // For the values that have a syntax of their own.
@@ -158,6 +163,12 @@ fn parse(name: &Path, text: &str, dir: &Path) -> Result<Project> {
             *path = anchor(path);
         }
         *text = mount.to_string();
+    }
+    for text in options.allow.iter().chain(&options.deny) {
+        marcot_gateway::opens_host_network(text).map_err(at(text))?;
+    }
+    for text in &options.ports {
+        text.parse::<marcot_gateway::PortSpec>().map_err(at(text))?;
     }
     for text in &options.secrets {
         marcot_api::Secret::variable(text).map_err(at(text))?;
@@ -258,6 +269,8 @@ mod tests {
             ("env:\n\tA: b", 4, "tab"),
             ("env:\n- A=b", 4, "map"),
             ("allow: [@npm]", 3, "quotes"),
+            ("allow:\n- '@pipy'", 4, "@pypi"),
+            ("ports: [a]", 3, "a"),
             ("copy:\n- nowhere", 4, "HOST_PATH"),
             ("mounts:\n- /a:b", 4, "absolute"),
             ("secrets:\n- KEY", 4, "KEY"),

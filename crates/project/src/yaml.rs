@@ -6,6 +6,8 @@ use marcot_api::{Error, Result};
 use serde::de::DeserializeOwned;
 use serde_saphyr::{Error as Mistake, UserMessageFormatter};
 
+use crate::file::NOT_IN_A_FILE;
+
 /// What Compose or the command line calls a key.
 const OTHER_NAMES: [(&str, &str); 16] = [
     ("cmd", "command"),
@@ -38,34 +40,56 @@ pub(crate) fn suggestion(word: &str, known: &[&str]) -> String {
     }
 }
 
-/// `more` are keys that `T` passes over, where it expects `image`'s neighbour `backend`.
+/// What is likely to be wrong with a line that cannot be read.
+fn remedy(line: &str) -> &'static str {
+    match line.trim_start_matches(' ') {
+        line if line.starts_with('\t') => "indent with spaces: YAML allows no tab there",
+        line if line.contains('\u{a0}') => "the line has a no-break space; type a plain one",
+        line if line.starts_with("```") => "remove the fence, which is Markdown",
+        line if ["[@", " @", "[*", " *"].iter().any(|it| line.contains(it)) => {
+            "text that starts with @ or * needs quotes"
+        }
+        _ => {
+            "a list is `- item` lines or [a, b], and a map is `key: value` lines; `marcot init --schema` describes every key"
+        }
+    }
+}
+
+/// `more` are the keys that may stand beside those of the options.
 pub(crate) fn parse<T: DeserializeOwned>(name: &Path, text: &str, more: &[&'static str]) -> Result<T> {
-    let options = serde_saphyr::options! { with_snippet: false, legacy_octal_numbers: false };
+    let options = serde_saphyr::options! { with_snippet: false };
     serde_saphyr::from_str_with_options(text.trim_start_matches('\u{feff}'), options).map_err(|mistake| {
         let line = mistake.location().map(|at| at.line());
         let error = match mistake.original_error() {
+            Mistake::SerdeUnknownField { field, .. } if field == NOT_IN_A_FILE => {
+                Error::invalid("a secret's value does not belong in a file")
+                    .hint("name its source in `secrets`")
+            }
             Mistake::SerdeUnknownField { field, .. } if field.contains(' ') => {
                 Error::invalid("a `: ` makes this a key and a value").hint("put the whole of it in quotes")
             }
             Mistake::SerdeUnknownField { field, expected, .. } => {
                 let more = if expected.contains(&"backend") { more } else { &[] };
-                let known: Vec<_> = more.iter().chain(expected).copied().collect();
+                let known: Vec<_> =
+                    more.iter().chain(expected).copied().filter(|it| *it != NOT_IN_A_FILE).collect();
                 Error::invalid(format!("there is no key `{field}` here")).hint(suggestion(field, &known))
             }
             Mistake::SerdeUnknownVariant { variant, expected, .. } => {
-                Error::invalid(format!("`{variant}` is no value for this key")).hint(suggestion(variant, expected))
+                Error::invalid(format!("`{variant}` is no value for this key"))
+                    .hint(suggestion(variant, expected))
             }
             other => {
                 let message = other.render_with_formatter(&UserMessageFormatter);
                 let message = message.rsplit_once(" at line ").map_or(&message[..], |(message, _)| message);
-                let source = line.and_then(|line| text.lines().nth(usize::try_from(line).ok()?.checked_sub(1)?));
-                Error::invalid(message).hint(match source.is_some_and(|line| line.trim_start_matches(' ').starts_with('\t')) {
-                    true => "indent with spaces: YAML allows no tab there",
-                    false => "a list is `- item` lines or [a, b], a map is `key: value` lines, and text that starts \
-                        with @ or * needs quotes; `marcot init --schema` describes every key",
-                })
+                let source =
+                    line.and_then(|line| text.lines().nth(usize::try_from(line).ok()?.checked_sub(1)?));
+                Error::invalid(message).hint(remedy(source.unwrap_or_default()))
             }
         };
-        error.context(format!("{}{}", name.display(), line.map(|line| format!(": line {line}")).unwrap_or_default()))
+        error.context(format!(
+            "{}{}",
+            name.display(),
+            line.map(|line| format!(": line {line}")).unwrap_or_default()
+        ))
     })
 }
