@@ -2,27 +2,29 @@
 //!
 //! ```no_run
 //! # async fn example() -> marcot::Result<()> {
-//! use marcot::api::{Command, Create, Delivery, Exec, Undo};
-//!
-//! let client = marcot::Client::from_env()?;
-//! let image = Some("builtin:busybox".into());
-//! let sandbox = client.send(Create { image, ..Default::default() }).await?.name;
-//! let command = Command { argv: vec!["rm".into(), "-rf".into(), "/bin".into()], ..Default::default() };
-//! let output = Delivery { collect: true, ..Default::default() };
-//! client.send(Exec { sandbox: sandbox.clone(), command, output, ..Default::default() }).await?;
-//! client.send(Undo { sandbox, ..Default::default() }).await?;
+//! let sandbox = marcot::Client::from_env()?.create("python:3.12").await?;
+//! let before = sandbox.sh("pip install flask").await?.node.expect("history is on");
+//! sandbox.exec(["rm", "-rf", "/usr"]).await?;
+//! sandbox.checkout(before).await?;
+//! let children = sandbox.fork(8).await?;
 //! # Ok(())
 //! # }
 //! ```
 //!
-//! Each sandbox is run by a process of the `marcot` program: the one that `MARCOT_BIN` names, this very
-//! program if its `main` calls [`run_internal`], or else the one on the `PATH`.
+//! [`Sandbox`] has a method for what is done most. [`Client::send`] and [`Client::call`] perform any
+//! operation of [`api`].
+//!
+//! Each sandbox is run by a process of the `marcot` program: the one that `MARCOT_BIN` or [`use_program`]
+//! names, this very program if its `main` calls [`run_internal`], or else the one on the `PATH`.
 
 mod client;
 mod copy;
+#[warn(missing_docs)]
+mod sandbox;
 
 pub use client::{Call, Client};
 pub use copy::{Copied, CopyFiles, Endpoint};
 pub use marcot_api as api;
 pub use marcot_api::{Error, Result};
 pub use marcot_engine::{run_internal, use_program};
+pub use sandbox::{Builder, Feed, Job, Output, Sandbox};

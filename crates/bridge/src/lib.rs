@@ -1,0 +1,128 @@
+//! The client as other languages use it: an operation is started by name with JSON, takes input, and gives
+//! events with their binary data unencoded. The Python and Node SDKs share all that is here.
+//!
+//! The work runs on this crate's own threads, and its futures need no runtime.
+
+mod call;
+mod local;
+
+use std::sync::{Arc, LazyLock};
+
+use marcot::api::{Code, Error, Event, Hold, Request, Result};
+pub use marcot::use_program;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+use tokio::runtime::{Builder, Runtime};
+use tokio::sync::Mutex;
+use tokio::task::JoinHandle;
+
+use self::call::Line;
+pub use self::call::{Call, Item};
+pub use self::local::schemas;
+
+/// With the process that it belongs to.
+static RUNTIME: LazyLock<Result<(u32, Runtime)>> = LazyLock::new(|| {
+    let threads = std::thread::available_parallelism().map_or(2, |cores| cores.get().clamp(2, 8));
+    let mut builder = Builder::new_multi_thread();
+    builder.worker_threads(threads).thread_name("marcot").thread_stack_size(8 << 20).enable_all();
+    Ok((std::process::id(), builder.build()?))
+});
+
+fn runtime() -> Result<&'static Runtime> {
+    match RUNTIME.as_ref().map_err(Error::clone)? {
+        (process, runtime) if *process == std::process::id() => Ok(runtime),
+        // Neither threads nor an open catalog survive a fork.
+        _ => Err(Error::new(Code::Unsupported, "this process was forked from one that had used marcot")
+            .hint("start workers with multiprocessing's `spawn` or `forkserver` method, or use threads")),
+    }
+}
+
+/// Names the field that is wrong.
+fn parse<T: DeserializeOwned>(json: &str) -> Result<T> {
+    serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(json)).map_err(|error| {
+        let (path, cause) = (error.path().to_string(), error.inner().to_string());
+        let cause = Error::invalid(cause.rsplit_once(" at line ").map_or(&*cause, |(cause, _)| cause));
+        match path.trim_start_matches("args").trim_start_matches('.') {
+            "" => cause,
+            field => cause.context(field),
+        }
+    })
+}
+
+/// A client, with the hold on the sandboxes that it has made.
+#[derive(Clone)]
+pub struct Client {
+    /// A failure to open it is the outcome of every call.
+    client: Result<marcot::Client>,
+    /// Its id, and the task that keeps it up until the program ends.
+    hold: Arc<Mutex<Option<(String, JoinHandle<()>)>>>,
+}
+
+impl Client {
+    /// With neither a `home` nor a `host`, the environment decides.
+    pub fn new(home: Option<&str>, host: Option<&str>, token: Option<&str>) -> Client {
+        let client = match (home, host, token) {
+            (None, None, None) => marcot::Client::from_env(),
+            (Some(home), None, None) => marcot::Client::with_home(home),
+            (None, Some(host), Some(token)) => marcot::Client::remote(host, token),
+            (None, Some(host), None) => {
+                marcot::Client::remote(host, &std::env::var("MARCOT_TOKEN").unwrap_or_default())
+            }
+            _ => Err(Error::invalid("give a client either a home, or a host with its token")),
+        };
+        Client { client, hold: Arc::default() }
+    }
+
+    /// Starts an operation of [`schemas`], or `close`, which ends the hold.
+    pub fn start(&self, operation: String, arguments: String) -> Call {
+        let (call, mut line) = Call::new();
+        let this = self.clone();
+        match runtime() {
+            Ok(runtime) => drop(runtime.spawn(async move {
+                let outcome = this.perform(&operation, arguments, &mut line).await;
+                line.finish(outcome);
+            })),
+            Err(error) => line.finish(Err(error)),
+        }
+        call
+    }
+
+    async fn perform(&self, operation: &str, mut arguments: String, line: &mut Line) -> Result<Value> {
+        let client = self.client.as_ref().map_err(Error::clone)?;
+        if operation == "close" {
+            if let Some((_, task)) = self.hold.lock().await.take() {
+                task.abort();
+                let _ = task.await;
+            }
+            return Ok(json!({}));
+        }
+        if let Some(work) = local::start(client, operation, &arguments, line.reporter()) {
+            return line.unless_left(work).await;
+        }
+        if matches!(operation, "create" | "fork") {
+            let mut fields: serde_json::Map<String, Value> = parse(&arguments)?;
+            if fields.remove("detach") != Some(true.into()) {
+                fields.insert("hold".into(), line.unless_left(self.hold(client)).await?.into());
+            }
+            arguments = Value::from(fields).to_string();
+        }
+        let request: Request = parse(&format!(r#"{{"op":{},"args":{arguments}}}"#, json!(operation)))?;
+        line.carry(client, request).await
+    }
+
+    async fn hold(&self, client: &marcot::Client) -> Result<String> {
+        let mut slot = self.hold.lock().await;
+        // A server may have been restarted.
+        if let Some((id, _)) = slot.as_ref().filter(|(_, task)| !task.is_finished()) {
+            return Ok(id.clone());
+        }
+        let mut call = client.call(Hold {});
+        while let Some(event) = call.event().await {
+            if let Event::Holding { hold } = event {
+                *slot = Some((hold.clone(), tokio::spawn(async move { drop(call.reply().await) })));
+                return Ok(hold);
+            }
+        }
+        Err(call.reply().await.err().unwrap_or_else(|| Error::internal("the hold ended at once")))
+    }
+}
