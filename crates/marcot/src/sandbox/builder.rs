@@ -159,9 +159,9 @@ macro_rules! setter {
     };
 }
 
-/// `OPERATIONS { TYPE [THE FIELD THAT HOLDS IT]: KIND FIELD(TYPE), …; }`
+/// `OPERATIONS => { TYPE [THE FIELD THAT HOLDS IT]: KIND FIELD(TYPE), …; }`
 macro_rules! setters {
-    ($($($operation:ident),+ $fields:tt)*) => { $($(of_one!($operation $fields);)+)* };
+    ($($($operation:ident),+ => $fields:tt)*) => { $($(of_one!($operation $fields);)+)* };
 }
 
 macro_rules! of_one {
@@ -173,7 +173,7 @@ macro_rules! of_one {
 }
 
 setters! {
-    Create, Fork, Update {
+    Create, Fork, Update => {
         Options [options]:
             set backend(api::Backend), set cpus(f64), set memory(api::Size), set disk(api::Size), set pids(u32),
             map env(String), text user(String), text workdir(String), text hostname(String), list tmpfs(String),
@@ -184,51 +184,51 @@ setters! {
             list secrets(String), list secret_files(String), map secret_values(api::SecretValue),
             list mounts(String);
     }
-    Create { Create []: text name(String), flag replace, set pull(api::Pull), flag files; }
-    Fork { Fork []: text name(String), flag files; }
-    Update {
+    Create => { Create []: text name(String), flag replace, set pull(api::Pull), flag files; }
+    Fork => { Fork []: text name(String), flag files; }
+    Update => {
         Update []:
             list remove_labels(String), list remove_rules(String), list remove_ports(String),
             list remove_secrets(String);
     }
-    Start { Start []: map secret_values(api::SecretValue); }
-    Stop { Stop []: span grace, set signal(api::Signal); }
-    Restart { Restart []: span grace; }
-    Remove { Remove []: flag purge; }
-    Logs { Logs []: flag follow, set tail(u32), list sources(api::LogSource); }
-    Egress { Egress []: flag follow, flag denied, set tail(u32); }
-    Events { Events []: flag follow; }
+    Start => { Start []: map secret_values(api::SecretValue); }
+    Stop => { Stop []: span grace, set signal(api::Signal); }
+    Restart => { Restart []: span grace; }
+    Remove => { Remove []: flag purge; }
+    Logs => { Logs []: flag follow, set tail(u32), list sources(api::LogSource); }
+    Egress => { Egress []: flag follow, flag denied, set tail(u32); }
+    Events => { Events []: flag follow; }
 
-    Exec {
+    Exec => {
         Exec []: text id(String);
         Command [command]:
             map env(String), text user(String), text workdir(api::Text), span timeout, flag stdin,
             set terminal(api::Window);
         Delivery [output]: set max_output(api::Size);
     }
-    Attach { Attach []: set offset(u64); }
+    Attach => { Attach []: set offset(u64); }
 
-    ReadFile, WriteFile, StatFile, ListFiles, MakeDir, MoveFile, RemoveFile, Glob, Grep, Watch {
+    ReadFile, WriteFile, StatFile, ListFiles, MakeDir, MoveFile, RemoveFile, Glob, Grep, Watch => {
         Place [at]: text user(String);
     }
-    ReadFile { ReadFile []: set offset(u64), set length(u64); }
-    WriteFile { WriteFile []: set mode(u32), flag parents, flag if_absent, text if_sha256(String); }
-    StatFile { StatFile []: flag follow; }
-    ListFiles { ListFiles []: set depth(u32); }
-    MakeDir { MakeDir []: set mode(u32), flag parents; }
-    MoveFile { MoveFile []: flag if_absent; }
-    RemoveFile { RemoveFile []: flag recursive; }
-    Glob { Glob []: set limit(u32); }
-    Grep { Grep []: flag literal, flag ignore_case, text include(String), set limit(u32); }
-    Watch { Watch []: flag recursive; }
+    ReadFile => { ReadFile []: set offset(u64), set length(u64); }
+    WriteFile => { WriteFile []: set mode(u32), flag parents, flag if_absent, text if_sha256(String); }
+    StatFile => { StatFile []: flag follow; }
+    ListFiles => { ListFiles []: set depth(u32); }
+    MakeDir => { MakeDir []: set mode(u32), flag parents; }
+    MoveFile => { MoveFile []: flag if_absent; }
+    RemoveFile => { RemoveFile []: flag recursive; }
+    Glob => { Glob []: set limit(u32); }
+    Grep => { Grep []: flag literal, flag ignore_case, text include(String), set limit(u32); }
+    Watch => { Watch []: flag recursive; }
 
-    Log { Log []: flag all, set limit(u32); }
-    Diff { Diff []: list paths(api::Text), flag patch; }
-    Undo, Redo, Checkout, Restore, Revert, Merge { Guard [guard]: flag force, text if_head(String); }
-    Undo { Undo []: flag step, set processes(api::Processes); }
-    Redo { Redo []: set processes(api::Processes); }
-    Checkout { Checkout []: set processes(api::Processes); }
-    Snapshot { Snapshot []: text message(String), flag machine, flag files; }
-    Tag { Tag []: flag force; }
-    Commit { Commit []: flag squash, flag push, text message(String); }
+    Log => { Log []: flag all, set limit(u32); }
+    Diff => { Diff []: list paths(api::Text), flag patch; }
+    Undo, Redo, Checkout, Restore, Revert, Merge => { Guard [guard]: flag force, text if_head(String); }
+    Undo => { Undo []: flag step, set processes(api::Processes); }
+    Redo => { Redo []: set processes(api::Processes); }
+    Checkout => { Checkout []: set processes(api::Processes); }
+    Snapshot => { Snapshot []: text message(String), flag machine, flag files; }
+    Tag => { Tag []: flag force; }
+    Commit => { Commit []: flag squash, flag push, text message(String); }
 }

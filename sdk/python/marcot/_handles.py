@@ -1,0 +1,160 @@
+"""What clients and sandboxes are apart from their operations: who owns what, and until when."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from . import _native, types
+from ._calls import Session, Steps, run, run_async
+from ._wire import Secret
+from .errors import NotFoundError
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+_defaults: dict[object, Any] = {}
+
+
+class _Client:
+    _name = ""
+
+    def __init__(
+        self,
+        *,
+        home: str | os.PathLike[str] | None = None,
+        host: str | None = None,
+        token: Secret | str | None = None,
+        on_progress: Callable[[types.Progress], object] | None = None,
+    ) -> None:
+        """With neither `home` nor `host`, it follows MARCOT_HOST and MARCOT_TOKEN, or else MARCOT_HOME.
+
+        Args:
+            home: The directory that holds all state.
+            host: The URL of a `marcot serve`.
+            token: That server's. Default: MARCOT_TOKEN.
+            on_progress: Hears how far pulls and copies have come.
+        """
+        token = token._reveal() if isinstance(token, Secret) else token
+        native = _native.Client(None if home is None else os.fspath(home), host, token)
+        self._session = Session(native, on_progress)
+
+    @classmethod
+    def _default(cls) -> Self:
+        key = (cls, *(os.environ.get(f"MARCOT_{name}") for name in ("HOME", "HOST", "TOKEN")))
+        client: Self = _defaults.get(key) or _defaults.setdefault(key, cls())
+        return client
+
+
+class ClientBase(_Client):
+    """Drives the sandboxes of one home, or of one server. Threads may share it."""
+
+    def close(self) -> None:
+        """Lets go of the sandboxes that it made and did not detach, which are then removed."""
+        run(self._session.start("close", {}).done())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+class AsyncClientBase(_Client):
+    """Drives the sandboxes of one home, or of one server. It is tied to no one event loop."""
+
+    async def close(self) -> None:
+        """Lets go of the sandboxes that it made and did not detach, which are then removed."""
+        await run_async(self._session.start("close", {}).done())
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self.close()
+
+
+C = TypeVar("C", bound=_Client)
+
+
+class _Sandbox(Generic[C]):
+    _client_type: type[C]
+
+    def __init__(self, name: str, client: C | None = None) -> None:
+        """Stands for a sandbox that exists. A `with` block leaves such a one alone."""
+        self.client: C = client or self._client_type._default()
+        self._name, self._session, self._owned = name, self.client._session, False
+
+    @property
+    def name(self) -> str:
+        """Also a reference to its head."""
+        return self._name
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._name!r})"
+
+    def _own(self, owned: bool) -> Self:
+        self._owned = owned
+        return self
+
+    def _detach(self) -> Steps[None]:
+        yield from self._session.start("detach", {"sandbox": self._name}).done()
+        self._owned = False
+
+    def _remove(self, purge: bool) -> Steps[None]:
+        yield from self._session.start("rm", {"sandbox": self._name, "force": True, "purge": purge}).done()
+        self._owned = False
+
+    def _leave(self) -> Steps[None]:
+        if self._owned:
+            with contextlib.suppress(NotFoundError):
+                yield from self._remove(False)
+
+
+class SandboxBase(_Sandbox[C]):
+    """A sandbox. Unless it is detached, one that this program made goes with its `with` block, or with the
+    program.
+    """
+
+    def detach(self) -> None:
+        """Lets it outlive this program."""
+        run(self._detach())
+
+    def remove(self, *, purge: bool = False) -> None:
+        """Removes it, even if it is running. Its nodes stay for 24 hours, unless `purge` erases them."""
+        run(self._remove(purge))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        run(self._leave())
+
+
+class AsyncSandboxBase(_Sandbox[C]):
+    """A sandbox. Unless it is detached, one that this program made goes with its `async with` block, or with
+    the program.
+    """
+
+    async def detach(self) -> None:
+        """Lets it outlive this program."""
+        await run_async(self._detach())
+
+    async def remove(self, *, purge: bool = False) -> None:
+        """Removes it, even if it is running. Its nodes stay for 24 hours, unless `purge` erases them."""
+        await run_async(self._remove(purge))
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await run_async(self._leave())
+
+
+class Part:
+    """A group of a client's or a sandbox's methods."""
+
+    def __init__(self, whole: _Client | _Sandbox[Any]) -> None:
+        self._session, self._name = whole._session, whole._name
