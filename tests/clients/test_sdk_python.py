@@ -16,11 +16,10 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
 
+import marcot
 import pytest
 from conftest import BUSYBOX, PATIENCE
 from test_sdk_scenarios import place  # noqa: F401
-
-import marcot
 
 pytestmark = pytest.mark.usefixtures("place")
 here = pytest.mark.parametrize("place", ["namespace"], indirect=True)

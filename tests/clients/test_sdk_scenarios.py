@@ -6,10 +6,9 @@ import inspect
 import json
 import subprocess
 
+import marcot
 import pytest
 from conftest import PATIENCE, ROOT
-
-import marcot
 
 SCENARIOS = json.loads((ROOT / "sdk/scenarios.json").read_text("utf-8"))
 GROUPS = ("at", "guard", "options", "command", "output")

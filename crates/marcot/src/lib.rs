@@ -19,6 +19,7 @@
 
 mod client;
 mod copy;
+mod remote;
 #[warn(missing_docs)]
 mod sandbox;
 
@@ -26,5 +27,10 @@ pub use client::{Call, Client};
 pub use copy::{Copied, CopyFiles, Endpoint};
 pub use marcot_api as api;
 pub use marcot_api::{Error, Result};
+#[doc(hidden)]
+pub use marcot_engine::default_home;
+pub use marcot_engine::{Grant, run_internal, use_program};
 pub use marcot_engine::{run_internal, use_program};
+#[doc(hidden)]
+pub use remote::message;
 pub use sandbox::{Builder, Feed, Job, Output, Sandbox};

@@ -539,7 +539,7 @@ export interface FilesCopyOutOptions extends CallOptions {
   owners?: boolean;
 }
 
-/** Drives the sandboxes of one home, or of one server. Closing it removes those that it made. */
+/** Drives the sandboxes of one home, or of one server. */
 export class Client extends ClientBase {
   get tags(): Tags {
     return new Tags(this);
@@ -580,14 +580,14 @@ export class Client extends ClientBase {
   async ls(options: ClientLsOptions = {}): Promise<t.SandboxInfo[]> {
     const { all, labels, state, signal: abort, ...rest } = options;
     const call = this.session.start("ls", { ...rest, all, labels, state }, abort);
-    return (await call.ask<t.Sandboxes>()).sandboxes;
+    return call.ask<t.SandboxInfo[]>("sandboxes");
   }
 
   /** Lists a node and its ancestors, newest first. */
   async log(options: ClientLogOptions = {}): Promise<t.Node[]> {
     const { all, limit, reference, removed, signal: abort, ...rest } = options;
     const call = this.session.start("log", { ...rest, all, limit, reference, removed }, abort);
-    return (await call.ask<t.Nodes>()).nodes;
+    return call.ask<t.Node[]>("nodes");
   }
 
   /** Describes a node, and what it changed. */
@@ -622,7 +622,7 @@ export class Client extends ClientBase {
   async diff(from: string, options: ClientDiffOptions = {}): Promise<t.Change[]> {
     const { patch, paths, to, signal: abort, ...rest } = options;
     const call = this.session.start("diff", { ...rest, from, patch, paths, to }, abort);
-    return (await call.ask<t.Changes>()).changes;
+    return call.ask<t.Change[]>("changes");
   }
 
   /** Names a node. */
@@ -646,7 +646,7 @@ export class Client extends ClientBase {
   async fork(reference: string, count?: number | null, options: ClientForkOptions = {}): Promise<Sandbox[]> {
     const { files, name, detach, signal: abort, ...rest } = options;
     const call = this.session.start("fork", { reference, count, files, name, detach, options: rest }, abort);
-    return (await call.ask<t.Sandboxes>()).sandboxes.map((it) => new Sandbox(it.name, this).own(!detach));
+    return (await call.ask<t.SandboxInfo[]>("sandboxes")).map((it) => new Sandbox(it.name, this).own(!detach));
   }
 
   /**
@@ -708,7 +708,7 @@ export class Client extends ClientBase {
   async doctor(options: CallOptions = {}): Promise<t.Check[]> {
     const { signal: abort, ...rest } = options;
     const call = this.session.start("doctor", { ...rest }, abort);
-    return (await call.ask<t.Checks>()).checks;
+    return call.ask<t.Check[]>("checks");
   }
 
   /** Thins old history, evicts caches, and frees what nothing reaches. Sandboxes may be running. */
@@ -761,14 +761,14 @@ export class Images extends Part {
   async load(source: string, options: ImagesLoadOptions = {}): Promise<t.ImageInfo[]> {
     const { name, signal: abort, ...rest } = options;
     const call = this.session.start("image.load", { ...rest, source, name }, abort);
-    return (await call.ask<t.Images>()).images;
+    return call.ask<t.ImageInfo[]>("images");
   }
 
   /** Lists images. */
   async ls(options: CallOptions = {}): Promise<t.ImageInfo[]> {
     const { signal: abort, ...rest } = options;
     const call = this.session.start("image.ls", { ...rest }, abort);
-    return (await call.ask<t.Images>()).images;
+    return call.ask<t.ImageInfo[]>("images");
   }
 
   /** Describes an image in the store. */
@@ -829,14 +829,14 @@ export class Kernels extends Part {
   async ls(options: CallOptions = {}): Promise<t.KernelInfo[]> {
     const { signal: abort, ...rest } = options;
     const call = this.session.start("kernel.ls", { ...rest }, abort);
-    return (await call.ask<t.Kernels>()).kernels;
+    return call.ask<t.KernelInfo[]>("kernels");
   }
 
   /** Checks every installed kernel against its hashes. */
   async verify(options: CallOptions = {}): Promise<t.KernelInfo[]> {
     const { signal: abort, ...rest } = options;
     const call = this.session.start("kernel.verify", { ...rest }, abort);
-    return (await call.ask<t.Kernels>()).kernels;
+    return call.ask<t.KernelInfo[]>("kernels");
   }
 }
 
@@ -856,7 +856,7 @@ export class Models extends Part {
   async ls(options: CallOptions = {}): Promise<t.ModelInfo[]> {
     const { signal: abort, ...rest } = options;
     const call = this.session.start("model.ls", { ...rest }, abort);
-    return (await call.ask<t.Models>()).models;
+    return call.ask<t.ModelInfo[]>("models");
   }
 
   /** Erases a model that no sandbox names. */
@@ -886,7 +886,7 @@ export class Networks extends Part {
   async ls(options: CallOptions = {}): Promise<t.NetworkInfo[]> {
     const { signal: abort, ...rest } = options;
     const call = this.session.start("network.ls", { ...rest }, abort);
-    return (await call.ask<t.Networks>()).networks;
+    return call.ask<t.NetworkInfo[]>("networks");
   }
 
   /** Removes a network that has no members. */
@@ -902,7 +902,7 @@ export class Tags extends Part {
   async ls(options: CallOptions = {}): Promise<t.TagInfo[]> {
     const { signal: abort, ...rest } = options;
     const call = this.session.start("tag.ls", { ...rest }, abort);
-    return (await call.ask<t.Tags>()).tags;
+    return call.ask<t.TagInfo[]>("tags");
   }
 
   /** Removes a tag. */
@@ -925,7 +925,7 @@ export class Volumes extends Part {
   async ls(options: CallOptions = {}): Promise<t.VolumeInfo[]> {
     const { signal: abort, ...rest } = options;
     const call = this.session.start("volume.ls", { ...rest }, abort);
-    return (await call.ask<t.Volumes>()).volumes;
+    return call.ask<t.VolumeInfo[]>("volumes");
   }
 
   /** Describes a volume. */
@@ -1082,14 +1082,14 @@ export class Sandbox extends SandboxBase<Client> {
   async background(command: string | readonly t.Text[], options: BackgroundOptions = {}): Promise<string> {
     const { env, rlimits, stdin, terminal, timeout, user, workdir, id, signal: abort, ...rest } = options;
     const call = this.session.start("exec", { ...rest, sandbox: this.name, command: { env, rlimits, stdin, terminal, timeout, user, workdir, argv: argv(command) }, id, detach: true }, abort);
-    return (await call.ask<t.ExecResult>()).job;
+    return call.ask<string>("job");
   }
 
   /** Lists the commands that are running, and those whose results are kept. */
   async jobs(options: CallOptions = {}): Promise<t.JobInfo[]> {
     const { signal: abort, ...rest } = options;
     const call = this.session.start("jobs", { ...rest, sandbox: this.name }, abort);
-    return (await call.ask<t.JobList>()).jobs;
+    return call.ask<t.JobInfo[]>("jobs");
   }
 
   /** Follows a job's output from `offset` on, and gives it input. */
@@ -1124,7 +1124,7 @@ export class Sandbox extends SandboxBase<Client> {
   async log(options: LogOptions = {}): Promise<t.Node[]> {
     const { all, limit, removed, reference, signal: abort, ...rest } = options;
     const call = this.session.start("log", { ...rest, all, limit, removed, reference: reference ?? this.name }, abort);
-    return (await call.ask<t.Nodes>()).nodes;
+    return call.ask<t.Node[]>("nodes");
   }
 
   /** Describes a node, and what it changed. */
@@ -1162,7 +1162,7 @@ export class Sandbox extends SandboxBase<Client> {
   async diff(since?: string, options: DiffOptions = {}): Promise<t.Change[]> {
     const { patch, paths, signal: abort, ...rest } = options;
     const call = this.session.start("diff", { ...rest, patch, paths, from: since ?? this.name, to: since && this.name }, abort);
-    return (await call.ask<t.Changes>()).changes;
+    return call.ask<t.Change[]>("changes");
   }
 
   /** Goes back to before the last command that changed files. */
@@ -1228,7 +1228,7 @@ export class Sandbox extends SandboxBase<Client> {
   async fork(count?: number | null, options: ForkOptions = {}): Promise<Sandbox[]> {
     const { files, name, reference, detach, signal: abort, ...rest } = options;
     const call = this.session.start("fork", { count, files, name, reference: reference ?? this.name, detach, options: rest }, abort);
-    return (await call.ask<t.Sandboxes>()).sandboxes.map((it) => new Sandbox(it.name, this.client).own(!detach));
+    return (await call.ask<t.SandboxInfo[]>("sandboxes")).map((it) => new Sandbox(it.name, this.client).own(!detach));
   }
 
   /**
@@ -1283,7 +1283,7 @@ export class Sandbox extends SandboxBase<Client> {
   async ports(options: CallOptions = {}): Promise<t.PublishedPort[]> {
     const { signal: abort, ...rest } = options;
     const call = this.session.start("port", { ...rest, sandbox: this.name }, abort);
-    return (await call.ask<t.Ports>()).ports;
+    return call.ask<t.PublishedPort[]>("ports");
   }
 
   /** Gives a sandbox's lookups and connections. They can be read in any state. */
@@ -1297,7 +1297,7 @@ export class Sandbox extends SandboxBase<Client> {
   async egressAllowlist(options: EgressAllowlistOptions = {}): Promise<string[]> {
     const { denied, signal: abort, ...rest } = options;
     const call = this.session.start("egress.allowlist", { ...rest, sandbox: this.name, denied }, abort);
-    return (await call.ask<t.Rules>()).rules;
+    return call.ask<string[]>("rules");
   }
 
   /**
@@ -1343,7 +1343,7 @@ export class Files extends Part {
   async write(path: t.Text, data: Source, options: FilesWriteOptions = {}): Promise<t.Written> {
     const { user, ifAbsent, ifSha256, mode, parents, size, signal: abort, ...rest } = options;
     const call = this.session.start("fs.write", { ...rest, at: { sandbox: this.name, path, user }, ifAbsent, ifSha256, mode, parents, size }, abort);
-    return call.ask<t.Written>(data);
+    return call.write<t.Written>(data);
   }
 
   /** Describes a file. `path`: A relative path starts at the sandbox's working directory. */
@@ -1438,7 +1438,7 @@ export class Files extends Part {
   async upload(path: t.Text, data: Source, options: FilesUploadOptions = {}): Promise<t.Recorded> {
     const { user, owners, size, signal: abort, ...rest } = options;
     const call = this.session.start("fs.upload", { ...rest, at: { sandbox: this.name, path, user }, owners, size }, abort);
-    return call.ask<t.Recorded>(data);
+    return call.write<t.Recorded>(data);
   }
 
   /** Copies a file or a directory of this program's into the sandbox, by the rules of `docker cp`. */

@@ -60,10 +60,6 @@ export type ChangeKind =
   | "modified"
   | "removed";
 
-export interface Changes {
-  changes: Change[];
-}
-
 export interface Check {
   name: string;
   verdict: Verdict;
@@ -75,10 +71,6 @@ export interface Checked {
   objects: number;
   nodes: number;
   damage: Damage[];
-}
-
-export interface Checks {
-  checks: Check[];
 }
 
 /** What kind of failure it was. Codes are stable; messages are not. */
@@ -299,10 +291,6 @@ export interface ImageInfo {
   digest: string | null;
 }
 
-export interface Images {
-  images: ImageInfo[];
-}
-
 export interface JobInfo {
   id: string;
   command: string[];
@@ -317,10 +305,6 @@ export interface JobInfo {
   node: string | null;
   /** Of its first process, in the guest, while it runs. */
   pid: number | null;
-}
-
-export interface JobList {
-  jobs: JobInfo[];
 }
 
 export type JobState =
@@ -345,10 +329,6 @@ export type KernelSource =
   | { from: "host"; release?: string | null }
   | { from: "file"; path: string; modules?: string | null; sha256?: string | null }
   | { from: "url"; url: string; sha256: string };
-
-export interface Kernels {
-  kernels: KernelInfo[];
-}
 
 export interface LifecycleEvent {
   time: Date;
@@ -428,10 +408,6 @@ export interface ModelInfo {
   serving: boolean;
 }
 
-export interface Models {
-  models: ModelInfo[];
-}
-
 export interface Moved {
   head: string;
   /** Where it was, with all that had not yet been captured. */
@@ -458,10 +434,6 @@ export interface NetworkMember {
   sandbox: string;
   /** Where the other members reach it, for as long as it exists. */
   address: string;
-}
-
-export interface Networks {
-  networks: NetworkInfo[];
 }
 
 /** What is known of a node when it is made. It never changes. */
@@ -504,10 +476,6 @@ export type NodeKind =
   | "write"
   | "changes"
   | "edit";
-
-export interface Nodes {
-  nodes: Node[];
-}
 
 /** What becomes of a sandbox whose time to live is over. */
 export type OnExpiry =
@@ -611,10 +579,6 @@ export interface Options {
   workdir?: string | null;
 }
 
-export interface Ports {
-  ports: PublishedPort[];
-}
-
 /** What becomes of processes when a node is restored. */
 export type Processes =
   | "restore"
@@ -669,10 +633,6 @@ export interface Rlimit {
   soft?: number | null;
 }
 
-export interface Rules {
-  rules: string[];
-}
-
 export interface SandboxInfo {
   name: string;
   state: State;
@@ -692,7 +652,7 @@ export interface SandboxInfo {
   /** What the image says about running it. */
   config: ImageConfig;
   /** When its time to live is over, while it runs. */
-  expires: Date;
+  expires: Date | null;
   /** The supervisor's process, while there is one. */
   pid: number | null;
   quarantine: QuarantineInfo | null;
@@ -707,10 +667,6 @@ export interface SandboxSpace {
   history: number;
   /** Its writable layer and its logs. */
   layer: number;
-}
-
-export interface Sandboxes {
-  sandboxes: SandboxInfo[];
 }
 
 /** What is known of a node when it is made. It never changes. */
@@ -781,10 +737,6 @@ export type Stdio =
 export interface TagInfo {
   name: string;
   node: string;
-}
-
-export interface Tags {
-  tags: TagInfo[];
 }
 
 export interface TournamentResult {
@@ -859,10 +811,6 @@ export interface VolumeInfo {
   size: number | null;
   /** The running sandbox that can write to it. */
   writer: string | null;
-}
-
-export interface Volumes {
-  volumes: VolumeInfo[];
 }
 
 export interface Waited {

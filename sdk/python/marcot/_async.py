@@ -101,13 +101,11 @@ class AsyncClient(AsyncClientBase):
             all: Also those that are stopped or crashed.
             labels: Each is `KEY` or `KEY=VALUE`, and all must match.
         """
-        return (
-            await run_async(
-                self._session.start("ls", given({"all": all, "labels": labels, "state": state})).ask(
-                    types.Sandboxes
-                )
+        return await run_async(
+            self._session.start("ls", given({"all": all, "labels": labels, "state": state})).ask(
+                list[types.SandboxInfo], "sandboxes"
             )
-        ).sandboxes
+        )
 
     async def log(
         self,
@@ -124,13 +122,11 @@ class AsyncClient(AsyncClientBase):
             reference: Needed unless `removed` is set.
             removed: The nodes that removed sandboxes left, or that one of this name did.
         """
-        return (
-            await run_async(
-                self._session.start(
-                    "log", given({"all": all, "limit": limit, "reference": reference, "removed": removed})
-                ).ask(types.Nodes)
-            )
-        ).nodes
+        return await run_async(
+            self._session.start(
+                "log", given({"all": all, "limit": limit, "reference": reference, "removed": removed})
+            ).ask(list[types.Node], "nodes")
+        )
 
     async def show(self, reference: str, *, patch: bool = False) -> types.Shown:
         """Describes a node, and what it changed."""
@@ -176,13 +172,11 @@ class AsyncClient(AsyncClientBase):
             patch: With unified diffs, and counts of lines.
             paths: Only at or below these.
         """
-        return (
-            await run_async(
-                self._session.start(
-                    "diff", given({"from": from_, "patch": patch, "paths": paths, "to": to})
-                ).ask(types.Changes)
+        return await run_async(
+            self._session.start("diff", given({"from": from_, "patch": patch, "paths": paths, "to": to})).ask(
+                list[types.Change], "changes"
             )
-        ).changes
+        )
 
     async def tag(self, name: str, reference: str, *, force: bool = False) -> types.TagInfo:
         """Names a node.
@@ -219,23 +213,21 @@ class AsyncClient(AsyncClientBase):
         """
         return [
             AsyncSandbox(it.name, self)._own(not detach)
-            for it in (
-                await run_async(
-                    self._session.start(
-                        "fork",
-                        given(
-                            {
-                                "reference": reference,
-                                "count": count,
-                                "files": files,
-                                "name": name,
-                                "detach": detach,
-                                "options": given(options),
-                            }
-                        ),
-                    ).ask(types.Sandboxes)
-                )
-            ).sandboxes
+            for it in await run_async(
+                self._session.start(
+                    "fork",
+                    given(
+                        {
+                            "reference": reference,
+                            "count": count,
+                            "files": files,
+                            "name": name,
+                            "detach": detach,
+                            "options": given(options),
+                        }
+                    ),
+                ).ask(list[types.SandboxInfo], "sandboxes")
+            )
         ]
 
     async def tournament(
@@ -353,7 +345,7 @@ class AsyncClient(AsyncClientBase):
 
     async def doctor(self) -> list[types.Check]:
         """Tries each thing that marcot needs."""
-        return (await run_async(self._session.start("doctor", given({})).ask(types.Checks))).checks
+        return await run_async(self._session.start("doctor", given({})).ask(list[types.Check], "checks"))
 
     async def gc(self, *, caches: bool = False) -> types.Collected:
         """Thins old history, evicts caches, and frees what nothing reaches. Sandboxes may be running.
@@ -436,15 +428,17 @@ class AsyncImages(Part):
         Args:
             name: In place of the names that it carries.
         """
-        return (
-            await run_async(
-                self._session.start("image.load", given({"source": source, "name": name})).ask(types.Images)
+        return await run_async(
+            self._session.start("image.load", given({"source": source, "name": name})).ask(
+                list[types.ImageInfo], "images"
             )
-        ).images
+        )
 
     async def ls(self) -> list[types.ImageInfo]:
         """Lists images."""
-        return (await run_async(self._session.start("image.ls", given({})).ask(types.Images))).images
+        return await run_async(
+            self._session.start("image.ls", given({})).ask(list[types.ImageInfo], "images")
+        )
 
     async def inspect(self, image: str) -> types.ImageInfo:
         """Describes an image in the store."""
@@ -505,11 +499,15 @@ class AsyncKernels(Part):
 
     async def ls(self) -> list[types.KernelInfo]:
         """Lists guest kernels."""
-        return (await run_async(self._session.start("kernel.ls", given({})).ask(types.Kernels))).kernels
+        return await run_async(
+            self._session.start("kernel.ls", given({})).ask(list[types.KernelInfo], "kernels")
+        )
 
     async def verify(self) -> list[types.KernelInfo]:
         """Checks every installed kernel against its hashes."""
-        return (await run_async(self._session.start("kernel.verify", given({})).ask(types.Kernels))).kernels
+        return await run_async(
+            self._session.start("kernel.verify", given({})).ask(list[types.KernelInfo], "kernels")
+        )
 
 
 class AsyncModels(Part):
@@ -527,7 +525,9 @@ class AsyncModels(Part):
 
     async def ls(self) -> list[types.ModelInfo]:
         """Lists the models that were pulled."""
-        return (await run_async(self._session.start("model.ls", given({})).ask(types.Models))).models
+        return await run_async(
+            self._session.start("model.ls", given({})).ask(list[types.ModelInfo], "models")
+        )
 
     async def rm(self, model: str) -> None:
         """Erases a model that no sandbox names."""
@@ -551,7 +551,9 @@ class AsyncNetworks(Part):
 
     async def ls(self) -> list[types.NetworkInfo]:
         """Lists the named networks."""
-        return (await run_async(self._session.start("network.ls", given({})).ask(types.Networks))).networks
+        return await run_async(
+            self._session.start("network.ls", given({})).ask(list[types.NetworkInfo], "networks")
+        )
 
     async def rm(self, name: str) -> None:
         """Removes a network that has no members."""
@@ -561,7 +563,7 @@ class AsyncNetworks(Part):
 class AsyncTags(Part):
     async def ls(self) -> list[types.TagInfo]:
         """Lists tags by name."""
-        return (await run_async(self._session.start("tag.ls", given({})).ask(types.Tags))).tags
+        return await run_async(self._session.start("tag.ls", given({})).ask(list[types.TagInfo], "tags"))
 
     async def rm(self, name: str) -> None:
         """Removes a tag."""
@@ -581,7 +583,9 @@ class AsyncVolumes(Part):
 
     async def ls(self) -> list[types.VolumeInfo]:
         """Lists volumes."""
-        return (await run_async(self._session.start("volume.ls", given({})).ask(types.Volumes))).volumes
+        return await run_async(
+            self._session.start("volume.ls", given({})).ask(list[types.VolumeInfo], "volumes")
+        )
 
     async def inspect(self, name: str) -> types.VolumeInfo:
         """Describes a volume."""
@@ -923,38 +927,36 @@ class AsyncSandbox(AsyncSandboxBase[AsyncClient]):
             id: Names the job. The same id never runs twice: a repeated request gets the first one's
                 result.
         """
-        return (
-            await run_async(
-                self._session.start(
-                    "exec",
-                    given(
-                        {
-                            "sandbox": self._name,
-                            "command": given(
-                                {
-                                    "env": env,
-                                    "rlimits": rlimits,
-                                    "stdin": stdin,
-                                    "terminal": terminal,
-                                    "timeout": timeout,
-                                    "user": user,
-                                    "workdir": workdir,
-                                    "argv": argv(command),
-                                }
-                            ),
-                            "id": id,
-                            "detach": True,
-                        }
-                    ),
-                ).ask(types.ExecResult)
-            )
-        ).job
+        return await run_async(
+            self._session.start(
+                "exec",
+                given(
+                    {
+                        "sandbox": self._name,
+                        "command": given(
+                            {
+                                "env": env,
+                                "rlimits": rlimits,
+                                "stdin": stdin,
+                                "terminal": terminal,
+                                "timeout": timeout,
+                                "user": user,
+                                "workdir": workdir,
+                                "argv": argv(command),
+                            }
+                        ),
+                        "id": id,
+                        "detach": True,
+                    }
+                ),
+            ).ask(str, "job")
+        )
 
     async def jobs(self) -> list[types.JobInfo]:
         """Lists the commands that are running, and those whose results are kept."""
-        return (
-            await run_async(self._session.start("jobs", given({"sandbox": self._name})).ask(types.JobList))
-        ).jobs
+        return await run_async(
+            self._session.start("jobs", given({"sandbox": self._name})).ask(list[types.JobInfo], "jobs")
+        )
 
     async def attach(
         self, job: str, *, offset: int = 0, collect: bool = False, max_output: int | str | None = None
@@ -1029,21 +1031,19 @@ class AsyncSandbox(AsyncSandboxBase[AsyncClient]):
             removed: The nodes that removed sandboxes left, or that one of this name did.
             reference: A node. Default: this sandbox's head.
         """
-        return (
-            await run_async(
-                self._session.start(
-                    "log",
-                    given(
-                        {
-                            "all": all,
-                            "limit": limit,
-                            "removed": removed,
-                            "reference": self._name if reference is None else reference,
-                        }
-                    ),
-                ).ask(types.Nodes)
-            )
-        ).nodes
+        return await run_async(
+            self._session.start(
+                "log",
+                given(
+                    {
+                        "all": all,
+                        "limit": limit,
+                        "removed": removed,
+                        "reference": self._name if reference is None else reference,
+                    }
+                ),
+            ).ask(list[types.Node], "nodes")
+        )
 
     async def show(self, *, patch: bool = False, reference: str | None = None) -> types.Shown:
         """Describes a node, and what it changed.
@@ -1120,21 +1120,19 @@ class AsyncSandbox(AsyncSandboxBase[AsyncClient]):
             patch: With unified diffs, and counts of lines.
             paths: Only at or below these.
         """
-        return (
-            await run_async(
-                self._session.start(
-                    "diff",
-                    given(
-                        {
-                            "patch": patch,
-                            "paths": paths,
-                            "from": self._name if since is None else since,
-                            "to": since and self._name,
-                        }
-                    ),
-                ).ask(types.Changes)
-            )
-        ).changes
+        return await run_async(
+            self._session.start(
+                "diff",
+                given(
+                    {
+                        "patch": patch,
+                        "paths": paths,
+                        "from": self._name if since is None else since,
+                        "to": since and self._name,
+                    }
+                ),
+            ).ask(list[types.Change], "changes")
+        )
 
     async def undo(
         self,
@@ -1339,23 +1337,21 @@ class AsyncSandbox(AsyncSandboxBase[AsyncClient]):
         """
         return [
             AsyncSandbox(it.name, self.client)._own(not detach)
-            for it in (
-                await run_async(
-                    self._session.start(
-                        "fork",
-                        given(
-                            {
-                                "count": count,
-                                "files": files,
-                                "name": name,
-                                "reference": self._name if reference is None else reference,
-                                "detach": detach,
-                                "options": given(options),
-                            }
-                        ),
-                    ).ask(types.Sandboxes)
-                )
-            ).sandboxes
+            for it in await run_async(
+                self._session.start(
+                    "fork",
+                    given(
+                        {
+                            "count": count,
+                            "files": files,
+                            "name": name,
+                            "reference": self._name if reference is None else reference,
+                            "detach": detach,
+                            "options": given(options),
+                        }
+                    ),
+                ).ask(list[types.SandboxInfo], "sandboxes")
+            )
         ]
 
     async def tournament(
@@ -1497,9 +1493,11 @@ class AsyncSandbox(AsyncSandboxBase[AsyncClient]):
 
     async def ports(self) -> list[types.PublishedPort]:
         """Lists the ports that a running sandbox publishes."""
-        return (
-            await run_async(self._session.start("port", given({"sandbox": self._name})).ask(types.Ports))
-        ).ports
+        return await run_async(
+            self._session.start("port", given({"sandbox": self._name})).ask(
+                list[types.PublishedPort], "ports"
+            )
+        )
 
     def egress(
         self, *, denied: bool = False, follow: bool = False, tail: int | None = None
@@ -1524,13 +1522,11 @@ class AsyncSandbox(AsyncSandboxBase[AsyncClient]):
         Args:
             denied: The rules for what was denied, in place of those.
         """
-        return (
-            await run_async(
-                self._session.start("egress.allowlist", given({"sandbox": self._name, "denied": denied})).ask(
-                    types.Rules
-                )
+        return await run_async(
+            self._session.start("egress.allowlist", given({"sandbox": self._name, "denied": denied})).ask(
+                list[str], "rules"
             )
-        ).rules
+        )
 
     async def quarantine(self, reason: str) -> types.SandboxInfo:
         """Freezes a sandbox, cuts it off, captures evidence and stops it. Until it is released it cannot
@@ -1640,7 +1636,7 @@ class AsyncFiles(Part):
                         "size": size,
                     }
                 ),
-            ).ask(types.Written, data)
+            ).write(types.Written, data)
         )
 
     async def stat(
@@ -1924,7 +1920,7 @@ class AsyncFiles(Part):
                         "size": size,
                     }
                 ),
-            ).ask(types.Recorded, data)
+            ).write(types.Recorded, data)
         )
 
     async def copy_in(

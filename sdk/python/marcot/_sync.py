@@ -101,13 +101,11 @@ class Client(ClientBase):
             all: Also those that are stopped or crashed.
             labels: Each is `KEY` or `KEY=VALUE`, and all must match.
         """
-        return (
-            run(
-                self._session.start("ls", given({"all": all, "labels": labels, "state": state})).ask(
-                    types.Sandboxes
-                )
+        return run(
+            self._session.start("ls", given({"all": all, "labels": labels, "state": state})).ask(
+                list[types.SandboxInfo], "sandboxes"
             )
-        ).sandboxes
+        )
 
     def log(
         self,
@@ -124,13 +122,11 @@ class Client(ClientBase):
             reference: Needed unless `removed` is set.
             removed: The nodes that removed sandboxes left, or that one of this name did.
         """
-        return (
-            run(
-                self._session.start(
-                    "log", given({"all": all, "limit": limit, "reference": reference, "removed": removed})
-                ).ask(types.Nodes)
-            )
-        ).nodes
+        return run(
+            self._session.start(
+                "log", given({"all": all, "limit": limit, "reference": reference, "removed": removed})
+            ).ask(list[types.Node], "nodes")
+        )
 
     def show(self, reference: str, *, patch: bool = False) -> types.Shown:
         """Describes a node, and what it changed."""
@@ -174,13 +170,11 @@ class Client(ClientBase):
             patch: With unified diffs, and counts of lines.
             paths: Only at or below these.
         """
-        return (
-            run(
-                self._session.start(
-                    "diff", given({"from": from_, "patch": patch, "paths": paths, "to": to})
-                ).ask(types.Changes)
+        return run(
+            self._session.start("diff", given({"from": from_, "patch": patch, "paths": paths, "to": to})).ask(
+                list[types.Change], "changes"
             )
-        ).changes
+        )
 
     def tag(self, name: str, reference: str, *, force: bool = False) -> types.TagInfo:
         """Names a node.
@@ -217,23 +211,21 @@ class Client(ClientBase):
         """
         return [
             Sandbox(it.name, self)._own(not detach)
-            for it in (
-                run(
-                    self._session.start(
-                        "fork",
-                        given(
-                            {
-                                "reference": reference,
-                                "count": count,
-                                "files": files,
-                                "name": name,
-                                "detach": detach,
-                                "options": given(options),
-                            }
-                        ),
-                    ).ask(types.Sandboxes)
-                )
-            ).sandboxes
+            for it in run(
+                self._session.start(
+                    "fork",
+                    given(
+                        {
+                            "reference": reference,
+                            "count": count,
+                            "files": files,
+                            "name": name,
+                            "detach": detach,
+                            "options": given(options),
+                        }
+                    ),
+                ).ask(list[types.SandboxInfo], "sandboxes")
+            )
         ]
 
     def tournament(
@@ -349,7 +341,7 @@ class Client(ClientBase):
 
     def doctor(self) -> list[types.Check]:
         """Tries each thing that marcot needs."""
-        return (run(self._session.start("doctor", given({})).ask(types.Checks))).checks
+        return run(self._session.start("doctor", given({})).ask(list[types.Check], "checks"))
 
     def gc(self, *, caches: bool = False) -> types.Collected:
         """Thins old history, evicts caches, and frees what nothing reaches. Sandboxes may be running.
@@ -430,13 +422,15 @@ class Images(Part):
         Args:
             name: In place of the names that it carries.
         """
-        return (
-            run(self._session.start("image.load", given({"source": source, "name": name})).ask(types.Images))
-        ).images
+        return run(
+            self._session.start("image.load", given({"source": source, "name": name})).ask(
+                list[types.ImageInfo], "images"
+            )
+        )
 
     def ls(self) -> list[types.ImageInfo]:
         """Lists images."""
-        return (run(self._session.start("image.ls", given({})).ask(types.Images))).images
+        return run(self._session.start("image.ls", given({})).ask(list[types.ImageInfo], "images"))
 
     def inspect(self, image: str) -> types.ImageInfo:
         """Describes an image in the store."""
@@ -493,11 +487,11 @@ class Kernels(Part):
 
     def ls(self) -> list[types.KernelInfo]:
         """Lists guest kernels."""
-        return (run(self._session.start("kernel.ls", given({})).ask(types.Kernels))).kernels
+        return run(self._session.start("kernel.ls", given({})).ask(list[types.KernelInfo], "kernels"))
 
     def verify(self) -> list[types.KernelInfo]:
         """Checks every installed kernel against its hashes."""
-        return (run(self._session.start("kernel.verify", given({})).ask(types.Kernels))).kernels
+        return run(self._session.start("kernel.verify", given({})).ask(list[types.KernelInfo], "kernels"))
 
 
 class Models(Part):
@@ -513,7 +507,7 @@ class Models(Part):
 
     def ls(self) -> list[types.ModelInfo]:
         """Lists the models that were pulled."""
-        return (run(self._session.start("model.ls", given({})).ask(types.Models))).models
+        return run(self._session.start("model.ls", given({})).ask(list[types.ModelInfo], "models"))
 
     def rm(self, model: str) -> None:
         """Erases a model that no sandbox names."""
@@ -535,7 +529,7 @@ class Networks(Part):
 
     def ls(self) -> list[types.NetworkInfo]:
         """Lists the named networks."""
-        return (run(self._session.start("network.ls", given({})).ask(types.Networks))).networks
+        return run(self._session.start("network.ls", given({})).ask(list[types.NetworkInfo], "networks"))
 
     def rm(self, name: str) -> None:
         """Removes a network that has no members."""
@@ -545,7 +539,7 @@ class Networks(Part):
 class Tags(Part):
     def ls(self) -> list[types.TagInfo]:
         """Lists tags by name."""
-        return (run(self._session.start("tag.ls", given({})).ask(types.Tags))).tags
+        return run(self._session.start("tag.ls", given({})).ask(list[types.TagInfo], "tags"))
 
     def rm(self, name: str) -> None:
         """Removes a tag."""
@@ -565,7 +559,7 @@ class Volumes(Part):
 
     def ls(self) -> list[types.VolumeInfo]:
         """Lists volumes."""
-        return (run(self._session.start("volume.ls", given({})).ask(types.Volumes))).volumes
+        return run(self._session.start("volume.ls", given({})).ask(list[types.VolumeInfo], "volumes"))
 
     def inspect(self, name: str) -> types.VolumeInfo:
         """Describes a volume."""
@@ -895,36 +889,36 @@ class Sandbox(SandboxBase[Client]):
             id: Names the job. The same id never runs twice: a repeated request gets the first one's
                 result.
         """
-        return (
-            run(
-                self._session.start(
-                    "exec",
-                    given(
-                        {
-                            "sandbox": self._name,
-                            "command": given(
-                                {
-                                    "env": env,
-                                    "rlimits": rlimits,
-                                    "stdin": stdin,
-                                    "terminal": terminal,
-                                    "timeout": timeout,
-                                    "user": user,
-                                    "workdir": workdir,
-                                    "argv": argv(command),
-                                }
-                            ),
-                            "id": id,
-                            "detach": True,
-                        }
-                    ),
-                ).ask(types.ExecResult)
-            )
-        ).job
+        return run(
+            self._session.start(
+                "exec",
+                given(
+                    {
+                        "sandbox": self._name,
+                        "command": given(
+                            {
+                                "env": env,
+                                "rlimits": rlimits,
+                                "stdin": stdin,
+                                "terminal": terminal,
+                                "timeout": timeout,
+                                "user": user,
+                                "workdir": workdir,
+                                "argv": argv(command),
+                            }
+                        ),
+                        "id": id,
+                        "detach": True,
+                    }
+                ),
+            ).ask(str, "job")
+        )
 
     def jobs(self) -> list[types.JobInfo]:
         """Lists the commands that are running, and those whose results are kept."""
-        return (run(self._session.start("jobs", given({"sandbox": self._name})).ask(types.JobList))).jobs
+        return run(
+            self._session.start("jobs", given({"sandbox": self._name})).ask(list[types.JobInfo], "jobs")
+        )
 
     def attach(
         self, job: str, *, offset: int = 0, collect: bool = False, max_output: int | str | None = None
@@ -999,21 +993,19 @@ class Sandbox(SandboxBase[Client]):
             removed: The nodes that removed sandboxes left, or that one of this name did.
             reference: A node. Default: this sandbox's head.
         """
-        return (
-            run(
-                self._session.start(
-                    "log",
-                    given(
-                        {
-                            "all": all,
-                            "limit": limit,
-                            "removed": removed,
-                            "reference": self._name if reference is None else reference,
-                        }
-                    ),
-                ).ask(types.Nodes)
-            )
-        ).nodes
+        return run(
+            self._session.start(
+                "log",
+                given(
+                    {
+                        "all": all,
+                        "limit": limit,
+                        "removed": removed,
+                        "reference": self._name if reference is None else reference,
+                    }
+                ),
+            ).ask(list[types.Node], "nodes")
+        )
 
     def show(self, *, patch: bool = False, reference: str | None = None) -> types.Shown:
         """Describes a node, and what it changed.
@@ -1090,21 +1082,19 @@ class Sandbox(SandboxBase[Client]):
             patch: With unified diffs, and counts of lines.
             paths: Only at or below these.
         """
-        return (
-            run(
-                self._session.start(
-                    "diff",
-                    given(
-                        {
-                            "patch": patch,
-                            "paths": paths,
-                            "from": self._name if since is None else since,
-                            "to": since and self._name,
-                        }
-                    ),
-                ).ask(types.Changes)
-            )
-        ).changes
+        return run(
+            self._session.start(
+                "diff",
+                given(
+                    {
+                        "patch": patch,
+                        "paths": paths,
+                        "from": self._name if since is None else since,
+                        "to": since and self._name,
+                    }
+                ),
+            ).ask(list[types.Change], "changes")
+        )
 
     def undo(
         self,
@@ -1309,23 +1299,21 @@ class Sandbox(SandboxBase[Client]):
         """
         return [
             Sandbox(it.name, self.client)._own(not detach)
-            for it in (
-                run(
-                    self._session.start(
-                        "fork",
-                        given(
-                            {
-                                "count": count,
-                                "files": files,
-                                "name": name,
-                                "reference": self._name if reference is None else reference,
-                                "detach": detach,
-                                "options": given(options),
-                            }
-                        ),
-                    ).ask(types.Sandboxes)
-                )
-            ).sandboxes
+            for it in run(
+                self._session.start(
+                    "fork",
+                    given(
+                        {
+                            "count": count,
+                            "files": files,
+                            "name": name,
+                            "reference": self._name if reference is None else reference,
+                            "detach": detach,
+                            "options": given(options),
+                        }
+                    ),
+                ).ask(list[types.SandboxInfo], "sandboxes")
+            )
         ]
 
     def tournament(
@@ -1467,7 +1455,11 @@ class Sandbox(SandboxBase[Client]):
 
     def ports(self) -> list[types.PublishedPort]:
         """Lists the ports that a running sandbox publishes."""
-        return (run(self._session.start("port", given({"sandbox": self._name})).ask(types.Ports))).ports
+        return run(
+            self._session.start("port", given({"sandbox": self._name})).ask(
+                list[types.PublishedPort], "ports"
+            )
+        )
 
     def egress(
         self, *, denied: bool = False, follow: bool = False, tail: int | None = None
@@ -1492,13 +1484,11 @@ class Sandbox(SandboxBase[Client]):
         Args:
             denied: The rules for what was denied, in place of those.
         """
-        return (
-            run(
-                self._session.start("egress.allowlist", given({"sandbox": self._name, "denied": denied})).ask(
-                    types.Rules
-                )
+        return run(
+            self._session.start("egress.allowlist", given({"sandbox": self._name, "denied": denied})).ask(
+                list[str], "rules"
             )
-        ).rules
+        )
 
     def quarantine(self, reason: str) -> types.SandboxInfo:
         """Freezes a sandbox, cuts it off, captures evidence and stops it. Until it is released it cannot
@@ -1608,7 +1598,7 @@ class Files(Part):
                         "size": size,
                     }
                 ),
-            ).ask(types.Written, data)
+            ).write(types.Written, data)
         )
 
     def stat(
@@ -1892,7 +1882,7 @@ class Files(Part):
                         "size": size,
                     }
                 ),
-            ).ask(types.Recorded, data)
+            ).write(types.Recorded, data)
         )
 
     def copy_in(

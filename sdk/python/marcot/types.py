@@ -16,10 +16,8 @@ __all__ = [
     "BundleInfo",
     "Change",
     "ChangeKind",
-    "Changes",
     "Check",
     "Checked",
-    "Checks",
     "Code",
     "Collected",
     "Contact",
@@ -37,13 +35,10 @@ __all__ = [
     "History",
     "ImageConfig",
     "ImageInfo",
-    "Images",
     "JobInfo",
-    "JobList",
     "JobState",
     "KernelInfo",
     "KernelSource",
-    "Kernels",
     "LifecycleEvent",
     "LifecycleKind",
     "LineMatch",
@@ -52,19 +47,15 @@ __all__ = [
     "LoggedIn",
     "Matches",
     "ModelInfo",
-    "Models",
     "Moved",
     "Net",
     "NetworkInfo",
     "NetworkMember",
-    "Networks",
     "Node",
     "NodeKind",
-    "Nodes",
     "OnExpiry",
     "OnIdle",
     "Options",
-    "Ports",
     "Processes",
     "Progress",
     "Pruned",
@@ -73,17 +64,14 @@ __all__ = [
     "QuarantineInfo",
     "Recorded",
     "Rlimit",
-    "Rules",
     "SandboxInfo",
     "SandboxSpace",
-    "Sandboxes",
     "Shown",
     "Space",
     "Started",
     "State",
     "Stdio",
     "TagInfo",
-    "Tags",
     "TournamentResult",
     "Traffic",
     "Transport",
@@ -91,7 +79,6 @@ __all__ = [
     "Usage",
     "Verdict",
     "VolumeInfo",
-    "Volumes",
     "Waited",
     "WatchKind",
     "Window",
@@ -146,11 +133,6 @@ class Change:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Changes:
-    changes: list[Change]
-
-
-@dataclass(frozen=True, kw_only=True)
 class Check:
     name: str
     verdict: Verdict
@@ -163,11 +145,6 @@ class Checked:
     objects: int
     nodes: int
     damage: list[Damage]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Checks:
-    checks: list[Check]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -369,11 +346,6 @@ class ImageInfo:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Images:
-    images: list[ImageInfo]
-
-
-@dataclass(frozen=True, kw_only=True)
 class JobInfo:
     id: str
     command: list[str]
@@ -391,11 +363,6 @@ class JobInfo:
 
 
 @dataclass(frozen=True, kw_only=True)
-class JobList:
-    jobs: list[JobInfo]
-
-
-@dataclass(frozen=True, kw_only=True)
 class KernelInfo:
     id: str
     release: str
@@ -404,11 +371,6 @@ class KernelInfo:
     size: int
     current: bool
     """New guests use this one."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Kernels:
-    kernels: list[KernelInfo]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -486,11 +448,6 @@ class ModelInfo:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Models:
-    models: list[ModelInfo]
-
-
-@dataclass(frozen=True, kw_only=True)
 class Moved:
     head: str
     previous: str
@@ -513,11 +470,6 @@ class NetworkMember:
     sandbox: str
     address: str
     """Where the other members reach it, for as long as it exists."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Networks:
-    networks: list[NetworkInfo]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -552,11 +504,6 @@ class Node:
     size: int = 0
     """What it added to the store."""
     timed_out: bool = False
-
-
-@dataclass(frozen=True, kw_only=True)
-class Nodes:
-    nodes: list[Node]
 
 
 class Options(TypedDict, total=False):
@@ -648,11 +595,6 @@ class Options(TypedDict, total=False):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Ports:
-    ports: list[PublishedPort]
-
-
-@dataclass(frozen=True, kw_only=True)
 class Progress:
     """How far one of the operation's tasks has come."""
 
@@ -704,11 +646,6 @@ class Rlimit(TypedDict, total=False):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rules:
-    rules: list[str]
-
-
-@dataclass(frozen=True, kw_only=True)
 class SandboxInfo:
     name: str
     state: State
@@ -727,7 +664,7 @@ class SandboxInfo:
     options: Options
     config: ImageConfig
     """What the image says about running it."""
-    expires: datetime = None
+    expires: datetime | None = None
     """When its time to live is over, while it runs."""
     pid: int | None = None
     """The supervisor's process, while there is one."""
@@ -744,11 +681,6 @@ class SandboxSpace:
     """What its nodes added to the store."""
     layer: int
     """Its writable layer and its logs."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Sandboxes:
-    sandboxes: list[SandboxInfo]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -804,11 +736,6 @@ class Space:
 class TagInfo:
     name: str
     node: str
-
-
-@dataclass(frozen=True, kw_only=True)
-class Tags:
-    tags: list[TagInfo]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -880,11 +807,6 @@ class VolumeInfo:
     """The most that it can hold."""
     writer: str | None = None
     """The running sandbox that can write to it."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Volumes:
-    volumes: list[VolumeInfo]
 
 
 @dataclass(frozen=True, kw_only=True)
