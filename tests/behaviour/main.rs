@@ -23,6 +23,7 @@ mod logs;
 mod machines;
 mod models;
 mod reading;
+mod serving;
 mod ssh;
 mod storage;
 mod terminal;
@@ -47,6 +48,7 @@ fn main() -> std::process::ExitCode {
         machines::CASES,
         models::CASES,
         reading::CASES,
+        serving::CASES,
         ssh::CASES,
         storage::CASES,
         terminal::CASES,

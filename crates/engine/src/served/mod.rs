@@ -45,7 +45,7 @@ impl Engine {
         let lacks = |grant| self.grants.as_ref().is_some_and(|grants| !grants.has(&grant));
         Fence {
             anonymous: lacks(Grant::RegistryCredentials),
-            reaches: lacks(Grant::HostNetwork).then_some(needs::is_public),
+            reaches: lacks(Grant::HostNetwork).then_some(marcot_gateway::is_public),
         }
     }
 }
