@@ -8,13 +8,12 @@ mod local;
 
 use std::sync::{Arc, LazyLock};
 
-use marcot::api::{Code, Error, Event, Hold, Request, Result};
+use marcot::api::{Code, Error, Request, Result};
 pub use marcot::use_program;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::Mutex;
-use tokio::task::JoinHandle;
 
 use self::call::Line;
 pub use self::call::{Call, Item};
@@ -54,8 +53,7 @@ fn parse<T: DeserializeOwned>(json: &str) -> Result<T> {
 pub struct Client {
     /// A failure to open it is the outcome of every call.
     client: Result<marcot::Client>,
-    /// Its id, and the task that keeps it up until the program ends.
-    hold: Arc<Mutex<Option<(String, JoinHandle<()>)>>>,
+    hold: Arc<Mutex<Option<marcot::Holder>>>,
 }
 
 impl Client {
@@ -90,9 +88,8 @@ impl Client {
     async fn perform(&self, operation: &str, mut arguments: String, line: &mut Line) -> Result<Value> {
         let client = self.client.as_ref().map_err(Error::clone)?;
         if operation == "close" {
-            if let Some((_, task)) = self.hold.lock().await.take() {
-                task.abort();
-                let _ = task.await;
+            if let Some(holder) = self.hold.lock().await.take() {
+                holder.end().await;
             }
             return Ok(json!({}));
         }
@@ -112,17 +109,11 @@ impl Client {
 
     async fn hold(&self, client: &marcot::Client) -> Result<String> {
         let mut slot = self.hold.lock().await;
-        // A server may have been restarted.
-        if let Some((id, _)) = slot.as_ref().filter(|(_, task)| !task.is_finished()) {
-            return Ok(id.clone());
+        if let Some(holder) = slot.as_ref().filter(|holder| !holder.has_ended()) {
+            return Ok(holder.id().into());
         }
-        let mut call = client.call(Hold {});
-        while let Some(event) = call.event().await {
-            if let Event::Holding { hold } = event {
-                *slot = Some((hold.clone(), tokio::spawn(async move { drop(call.reply().await) })));
-                return Ok(hold);
-            }
-        }
-        Err(call.reply().await.err().unwrap_or_else(|| Error::internal("the hold ended at once")))
+        // Its sandboxes are to last as long as the program, even if nothing refers to this client.
+        std::mem::forget(self.hold.clone());
+        Ok(slot.insert(client.hold().await?).id().into())
     }
 }

@@ -33,4 +33,4 @@ pub use marcot_engine::{Grant, run_internal, use_program};
 pub use marcot_engine::{run_internal, use_program};
 #[doc(hidden)]
 pub use remote::message;
-pub use sandbox::{Builder, Feed, Job, Output, Sandbox};
+pub use sandbox::{Builder, Feed, Holder, Job, Output, Sandbox};

@@ -45,7 +45,7 @@ impl Engine {
             R::Update(it) => json(self.update(it, events).await),
             R::Wait(it) => json(self.wait(it, events).await),
             R::Remove(it) => json(self.remove(it, events).await.map(done)),
-            R::Hold(_) => json(self.hold(events).await.map(done)),
+            R::Hold(it) => json(self.hold(it, io).await.map(done)),
             R::Detach(it) => json(self.detach(&it.sandbox).map(done)),
             R::Logs(it) => json(self.logs(it, events).await.map(done)),
             R::Events(it) => json(self.events(it, events).await.map(done)),

@@ -1,6 +1,7 @@
 //! A sandbox as a value: each method puts together one operation of [`api`].
 
 mod builder;
+mod holder;
 mod job;
 
 use std::fmt;
@@ -11,6 +12,7 @@ use marcot_api::{self as api, Done, Error, Event, Operation, Place, Result, Text
 
 pub use self::builder::Builder;
 use self::builder::Draft;
+pub use self::holder::Holder;
 pub use self::job::{Job, Output};
 use crate::{Call, Client};
 
@@ -23,7 +25,7 @@ pub struct Sandbox {
     client: Client,
     name: String,
     /// Forks that were made together share it.
-    hold: Option<Arc<Call<Done>>>,
+    hold: Option<Arc<Holder>>,
 }
 
 /// Things that an operation sends one by one. Dropping it ends the operation.
@@ -71,9 +73,8 @@ async fn make<O: Operation>(
 ) -> Result<Vec<Sandbox>> {
     let (client, mut hold) = (draft.client.clone(), None);
     if !draft.detached && place(&mut draft.request).is_none() {
-        let pick = |event| if let Event::Holding { hold } = event { Some(hold) } else { None };
-        let (call, id) = opening(client.call(api::Hold {}), pick).await?;
-        (hold, *place(&mut draft.request)) = (Some(Arc::new(call)), Some(id));
+        let holder = hold.insert(Arc::new(client.hold().await?));
+        *place(&mut draft.request) = Some(holder.id().into());
     }
     let made = made(draft.finish().await?.0).into_iter();
     Ok(made.map(|it| Sandbox { client: client.clone(), name: it.name, hold: hold.clone() }).collect())
