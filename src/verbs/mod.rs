@@ -8,6 +8,7 @@ mod files;
 mod history;
 mod image;
 mod mcp;
+mod network;
 mod options;
 mod sandbox;
 mod serve;
@@ -44,6 +45,8 @@ pub enum Verb {
     #[command(flatten)]
     Transfer(transfer::Verb),
     #[command(flatten)]
+    Network(network::Verb),
+    #[command(flatten)]
     Image(image::Verb),
     /// Offer the API on a Unix socket or over HTTP
     #[command(after_help = serve::HELP)]
@@ -71,6 +74,7 @@ impl Verb {
             Verb::Fs(verb) => verb.run(&session()?).await,
             Verb::History(verb) => verb.run(&session()?).await,
             Verb::Transfer(verb) => verb.run(&session()?).await,
+            Verb::Network(verb) => verb.run(&session()?).await,
             Verb::Image(verb) => verb.run(&session()?).await,
             Verb::Serve(verb) => verb.run(out).await,
             Verb::Mcp(verb) => verb.run(&session()?).await,

@@ -22,6 +22,7 @@ mod limits;
 mod logs;
 mod machines;
 mod models;
+mod quarantine;
 mod reading;
 mod serving;
 mod ssh;
@@ -47,6 +48,7 @@ fn main() -> std::process::ExitCode {
         logs::CASES,
         machines::CASES,
         models::CASES,
+        quarantine::CASES,
         reading::CASES,
         serving::CASES,
         ssh::CASES,

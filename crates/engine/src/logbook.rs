@@ -1,5 +1,5 @@
-//! A sandbox's logs: two files of JSON lines in its directory, so that a chatty command cannot push out the
-//! lifecycle events. When one is full it replaces its `.old`, which bounds both.
+//! A sandbox's logs: three files of JSON lines in its directory, so that a chatty command cannot push out the
+//! lifecycle events or the connections. When one is full it replaces its `.old`, which bounds both.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Write};
@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use std::sync::{Mutex, PoisonError};
 use std::time::Instant;
 
-use marcot_api::{LifecycleEvent, LifecycleKind, LogEntry, LogSource, Stdio, Timestamp, twin};
+use marcot_api::{EgressEntry, LifecycleEvent, LifecycleKind, LogEntry, LogSource, Stdio, Timestamp, twin};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -17,6 +17,7 @@ use crate::sandbox::{Dir, Sandbox};
 
 const OUTPUT: &str = "output.jsonl";
 const EVENTS: &str = "events.jsonl";
+const EGRESS: &str = "egress.jsonl";
 const FILE_LIMIT: u64 = 4 << 20;
 const MAX_LINE: usize = 4096;
 /// Output beyond this many bytes a second, after a burst of as many, is counted but not logged.
@@ -69,6 +70,7 @@ pub(crate) struct Logbook {
     name: String,
     output: Mutex<Output>,
     events: Mutex<Appender>,
+    egress: Mutex<Appender>,
     /// What the console has written since its last line break. A serial port gives a byte at a time.
     console: Mutex<Vec<u8>>,
 }
@@ -81,6 +83,7 @@ impl Logbook {
             name: sandbox.name.clone(),
             output: output.into(),
             events: appender(EVENTS).into(),
+            egress: appender(EGRESS).into(),
             console: Mutex::default(),
         }
     }
@@ -93,6 +96,10 @@ impl Logbook {
             detail: detail.into(),
         };
         self.events.lock().unwrap_or_else(PoisonError::into_inner).append(&event);
+    }
+
+    pub fn egress(&self, entry: &EgressEntry) {
+        self.egress.lock().unwrap_or_else(PoisonError::into_inner).append(entry);
     }
 
     /// Logs the console's whole lines, or with `None` what is left.
@@ -172,6 +179,12 @@ impl Tail<LogEntry> {
 impl Tail<LifecycleEvent> {
     pub fn events(dir: &Dir) -> Self {
         Tail::new(dir.join(EVENTS))
+    }
+}
+
+impl Tail<EgressEntry> {
+    pub fn egress(dir: &Dir) -> Self {
+        Tail::new(dir.join(EGRESS))
     }
 }
 

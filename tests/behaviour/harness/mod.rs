@@ -106,6 +106,21 @@ pub struct Case {
     pub body: fn(&World),
 }
 
+impl Case {
+    /// Each with whether it needs root. `MARCOT_RESTORE_ALL` adds the restored mode wherever there is `vm`.
+    fn modes(&self) -> Vec<(Mode, bool)> {
+        let listed = self.modes.iter().flat_map(|set| set.list.iter().map(|&mode| (mode, set.needs_root)));
+        let mut modes: Vec<_> = listed.collect();
+        let find = |wanted| modes.iter().find(|(mode, _)| *mode == wanted).copied();
+        if let (Some((_, needs_root)), None) = (find(Mode::Vm), find(Mode::Restored))
+            && std::env::var_os("MARCOT_RESTORE_ALL").is_some()
+        {
+            modes.push((Mode::Restored, needs_root));
+        }
+        modes
+    }
+}
+
 /// Defines a module's `CASES` from lines of the form `[MODES, …] test, …;`.
 macro_rules! cases {
     ($($modes:tt $($test:ident),+;)+) => {
@@ -173,9 +188,7 @@ pub fn main(modules: &[&'static [Case]]) -> ExitCode {
     }));
     let mut trials = Vec::new();
     for case in modules.iter().copied().flatten() {
-        for (mode, needs_root) in
-            case.modes.iter().flat_map(|set| set.list.iter().map(|&mode| (mode, set.needs_root)))
-        {
+        for (mode, needs_root) in case.modes() {
             let module = case.module.trim_start_matches("behaviour::");
             let needs_root = needs_root || USERS.list.contains(&mode);
             for remote in [false].into_iter().chain(server::has_twin(mode, module, case.name).then_some(true))

@@ -9,7 +9,7 @@ use crate::logbook::{Tail, unlogged_crash};
 use crate::sandbox::Sandbox;
 use crate::{Engine, lifecycle};
 
-const POLL: Duration = Duration::from_millis(100);
+pub(super) const POLL: Duration = Duration::from_millis(100);
 
 /// A sandbox's lifecycle events, with those that nobody was left to log.
 struct Happenings {
