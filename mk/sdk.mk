@@ -9,10 +9,9 @@ SDK_VENV := $(MARCOT_FIXTURES)/venv/sdk/bin
 SDK_PYTHON := $(abspath $(TARGET))/sdk/python
 SDK_DIST := $(abspath $(TARGET))/sdk/dist
 NODE_BIN := sdk/node/node_modules/.bin
-GENERATE = $(CARGO) run --quiet --locked --package marcot-bridge --example schemas | \
-	$(SDK_VENV)/python -B sdk/generate --ruff $(RUFF)
+GENERATE = $(TARGET)/debug/examples/schemas | $(SDK_VENV)/python -B sdk/generate --ruff $(RUFF)
 
-.PHONY: sdk-generate sdk-packages
+.PHONY: rust-examples sdk-generate sdk-packages sdk-release
 
 sdk-tools: sdk/node/node_modules/.package-lock.json
 	@scripts/venv sdk maturin==1.16.0 mypy==2.5.0 pytest==9.2.0
@@ -20,7 +19,11 @@ sdk-tools: sdk/node/node_modules/.package-lock.json
 sdk/node/node_modules/.package-lock.json: sdk/node/package-lock.json
 	cd sdk/node && npm ci --no-audit --no-fund
 
-sdk-generate: sdk-tools ruff-tool
+# With the features of `cargo test --workspace`, so that either reuses the other's build.
+rust-examples:
+	$(CARGO) build --workspace --examples --locked
+
+sdk-generate: rust-examples sdk-tools ruff-tool
 	$(GENERATE)
 
 lint-sdk: sdk-tools
@@ -31,12 +34,21 @@ lint-sdk: sdk-tools
 	$(NODE_BIN)/tsc --project sdk/node/test
 	$(NODE_BIN)/eslint --config sdk/node/eslint.config.js .
 
+sdk-packages: PROFILE = dev
 sdk-packages:
-	@$(MAKE) --no-print-directory dist PROFILE=dev DIST=$(SDK_DIST)
+	@$(MAKE) --no-print-directory dist PROFILE=$(PROFILE) DIST=$(SDK_DIST)
 	rm -rf $(SDK_PYTHON)
 	$(SDK_VENV)/pip install --quiet --no-index --target $(SDK_PYTHON) $(SDK_DIST)/*.whl
 
-test-sdk: sdk-packages ruff-tool
+test-sdk: rust-examples sdk-packages ruff-tool
 	$(GENERATE) --check
 	$(NODE_BIN)/tsc --project sdk/node/test
 	PYTHONPATH=$(SDK_PYTHON) $(SDK_VENV)/python -B -m pytest -q -p no:cacheprovider tests/clients/test_sdk_*.py
+
+ifneq ($(if $(PARTS),$(filter sdk,$(PARTS)),all),)
+bench: sdk-release
+bench: export PYTHONPATH := $(SDK_PYTHON)
+endif
+
+sdk-release:
+	@$(MAKE) --no-print-directory sdk-packages PROFILE=release

@@ -24,6 +24,7 @@ mod machines;
 mod models;
 mod quarantine;
 mod reading;
+mod sdk;
 mod serving;
 mod ssh;
 mod storage;
@@ -52,6 +53,7 @@ fn main() -> std::process::ExitCode {
         reading::CASES,
         serving::CASES,
         ssh::CASES,
+        sdk::CASES,
         storage::CASES,
         terminal::CASES,
         transfer::CASES,

@@ -72,6 +72,20 @@ sys.stdin.read()
         marcot.Sandbox(name).remove()
 
 
+@pytest.mark.parametrize("place", ["remote"], indirect=True)
+def test_a_held_sandbox_outlives_its_server_and_still_dies_with_its_program(home, server):
+    with program(f"print(marcot.Sandbox.create({BUSYBOX!r}).name, flush=True); sys.stdin.read()") as maker:
+        name = maker.stdout.readline().strip()
+        [hold] = {it.resolve() for it in home.path.glob("sandboxes/*/hold")}
+        for end in (server.stop, server.kill):
+            end()
+            assert home.run("exec", name, "echo", "alive").stdout == "alive\n"
+            server.start()
+            eventually(lambda: f":{hold.stat().st_ino} " in Path("/proc/locks").read_text())
+        maker.kill()
+    eventually(lambda: name not in names())
+
+
 def is_running(pid):
     try:
         return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"

@@ -30,7 +30,6 @@ pub use marcot_api::{Error, Result};
 #[doc(hidden)]
 pub use marcot_engine::default_home;
 pub use marcot_engine::{Grant, run_internal, use_program};
-pub use marcot_engine::{run_internal, use_program};
 #[doc(hidden)]
 pub use remote::message;
 pub use sandbox::{Builder, Feed, Holder, Job, Output, Sandbox};
