@@ -46,7 +46,8 @@ pub fn measure(rig: &Rig) {
             ours - rust
         );
     }
-    let [together, in_turn] = ["64", "1"].map(|threads| script(rig, "python3", "sdk.py", &["threads", threads]));
+    let [together, in_turn] =
+        ["64", "1"].map(|threads| script(rig, "python3", "sdk.py", &["threads", threads]));
     let work = "`namespace`: 64 Python threads each make a sandbox, run 10 commands and remove it";
     compare(work, together, ("one thread", in_turn), Goal::None);
     rig.home.clear();

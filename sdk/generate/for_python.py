@@ -119,7 +119,9 @@ def errors(model: Model) -> str:
 
 def parameter(method: Method, param: Param, prefix: str) -> str:
     kind = f"{prefix}Source" if ref(param.schema) == "Source" else spell(param.schema, True, "types.")
-    if param.name in ("file", "dir", "repo") or (method.name.startswith("copy") and param.required):
+    if param.name in ("context", "dir", "file", "repo", "worktree") or (
+        method.name.startswith("copy") and param.required
+    ):
         kind = " | ".join(sorted({*kind.split(" | "), "os.PathLike[str]"}, reverse=True))
     if param.required:
         return f"{identifier(param.name)}: {kind}"

@@ -220,7 +220,8 @@ class Model:
         events = re.findall(r"`(\w+)` event", method.doc)
         if method.operation in ("create", "fork"):
             detach = flag("detach", ("detach",), "Lets it outlive this program.")
-            yield replace(method.without("hold").plus(detach), kind=method.operation)
+            doc = line(self.defs[pascal(method.operation)])
+            yield replace(method.without("hold", "command").plus(detach), kind=method.operation, doc=doc)
         elif method.operation == "exec":
             yield from self.commands(method)
         elif method.operation == "attach":

@@ -11,7 +11,7 @@ use std::sync::{Arc, LazyLock};
 use marcot::api::{Code, Error, Request, Result};
 pub use marcot::use_program;
 use serde::de::DeserializeOwned;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::Mutex;
 
@@ -93,15 +93,20 @@ impl Client {
             }
             return Ok(json!({}));
         }
-        if let Some(work) = local::start(client, operation, &arguments, line.reporter()) {
-            return line.unless_left(work).await;
-        }
         if matches!(operation, "create" | "fork") {
-            let mut fields: serde_json::Map<String, Value> = parse(&arguments)?;
+            let mut fields: Map<String, Value> = parse(&arguments)?;
             if fields.remove("detach") != Some(true.into()) {
-                fields.insert("hold".into(), line.unless_left(self.hold(client)).await?.into());
+                let hold = line.unless_left(self.hold(client)).await?;
+                let create = fields.get_mut("create").and_then(Value::as_object_mut);
+                match create {
+                    Some(create) => create.insert("hold".into(), hold.into()),
+                    None => fields.insert("hold".into(), hold.into()),
+                };
             }
             arguments = Value::from(fields).to_string();
+        }
+        if let Some(work) = local::start(client, operation, &arguments, line.reporter()) {
+            return line.unless_left(work).await;
         }
         let request: Request = parse(&format!(r#"{{"op":{},"args":{arguments}}}"#, json!(operation)))?;
         line.carry(client, request).await

@@ -4,8 +4,9 @@ use std::path::PathBuf;
 use std::pin::Pin;
 
 use marcot::api::operation::{Description, describe};
-use marcot::api::{Error, Event, Result, Text};
+use marcot::api::{Error, Event, Result, SandboxInfo, Synced, Text};
 use marcot::{Client, CopyFiles, Endpoint};
+use marcot_project::{Applied, Apply, Project, SyncDir};
 use schemars::{JsonSchema, SchemaGenerator};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -48,7 +49,11 @@ macro_rules! operations {
     };
 }
 
+// These take the place of the API's operations that have the same name.
 operations! {
+    "create": Project => SandboxInfo = marcot_project::create,
+    "apply": Apply => Applied = marcot_project::apply,
+    "sync": SyncDir => Synced = marcot_project::sync,
     "fs.copy_in": CopyIn => Copied = copy_in,
     "fs.copy_out": CopyOut => Copied = copy_out,
 }

@@ -18,6 +18,8 @@ export interface Listeners {
   onNotice?: (message: string) => void;
   /** Hears how far pulls and copies have come. */
   onProgress?: (progress: Progress) => void;
+  /** Hears what builds and set-up commands print. */
+  onOutput?: (data: Buffer) => void;
 }
 
 export interface Message extends Json {
@@ -130,6 +132,7 @@ export class Call {
         throw new MarcotError({ code: "internal", message: `the operation ended without \`${last}\`` });
       }
       if (message.type === "data" && message.data) content.push(message.data);
+      if (message.type === "output" && message.data) this.session.listeners.onOutput?.(message.data);
     }
   }
 

@@ -7,14 +7,26 @@ import { Connection, Feed, Job, readable } from "./streams.js";
 import type * as t from "./types.js";
 
 export interface CreateOptions extends CallOptions, t.Options {
+  /** Each is `HOST_PATH:GUEST_PATH`. */
+  copy?: readonly string[];
   /** Takes only the files of `from`, and none of its processes. */
   files?: boolean;
   /** A node. */
   from?: string | null;
+  /** Imported files that are in its first node, which then has no parent and no processes. */
+  include?: readonly t.Include[];
   name?: string | null;
   pull?: t.Pull;
   /** Removes a sandbox that has this name. */
   replace?: boolean;
+  /** A `marcot.yaml`. What else is given goes on top: single values replace, and lists and maps add. */
+  file?: string | null;
+  /** A git checkout, which is put at `/workspace` as it stands. */
+  repo?: string | null;
+  /** Commands whose results are cached. */
+  setup?: readonly t.Step[];
+  /** A new directory for a copy of `repo`, which is mounted live, and so is outside undo. */
+  worktree?: string | null;
   /** Lets it outlive this program. */
   detach?: boolean;
 }
@@ -196,6 +208,38 @@ export interface FilesRmOptions extends CallOptions {
   recursive?: boolean;
 }
 
+export interface FilesPatchOptions extends CallOptions {
+  /** Default: the sandbox's user. */
+  user?: string | null;
+  /** Makes a missing file, with this mode less the umask of 022. */
+  create?: number | null;
+  /** With `create`: fails if it exists. */
+  ifAbsent?: boolean;
+  /** Default: the file's end. */
+  offset?: number | null;
+  /** Empties it first. */
+  truncate?: boolean;
+}
+
+export interface FilesSetOptions extends CallOptions {
+  /** Default: the sandbox's user. */
+  user?: string | null;
+  accessed?: Date | null;
+  /** Changes what a link points to. */
+  follow?: boolean;
+  gid?: number | null;
+  mode?: number | null;
+  modified?: Date | null;
+  size?: number | null;
+  uid?: number | null;
+}
+
+export interface FilesLnOptions extends CallOptions {
+  /** Default: the sandbox's user. */
+  user?: string | null;
+  hard?: boolean;
+}
+
 export interface FilesGlobOptions extends CallOptions {
   /** Default: the sandbox's user. */
   user?: string | null;
@@ -236,6 +280,13 @@ export interface FilesUploadOptions extends CallOptions {
   owners?: boolean;
   /** Lets an upload that cannot fit be refused before it is sent. */
   size?: number | null;
+}
+
+export interface SyncOptions extends CallOptions {
+  /** Takes `.git` too, and what git ignores. */
+  all?: boolean;
+  /** Leaves out what these match, as in `.gitignore`. */
+  exclude?: readonly string[];
 }
 
 export interface ClientLogOptions extends CallOptions {
@@ -523,6 +574,25 @@ export interface ClientGcOptions extends CallOptions {
   caches?: boolean;
 }
 
+export interface ApplyOptions extends CallOptions {
+  /**
+   * Leaves the working tree alone, and puts the guest's commits on this branch. Work that the guest has
+   * not committed becomes one more.
+   */
+  branch?: string | null;
+  /** Changes nothing, and says what would be done. */
+  check?: boolean;
+  /** Takes what has changed since this node. */
+  from?: string | null;
+  /**
+   * Only at or below these, which start at the top of the repository. A file that is named is taken even
+   * if git ignores it.
+   */
+  paths?: readonly string[];
+  /** Default: the checkout that the sandbox was made from. */
+  repo?: string | null;
+}
+
 export interface FilesCopyInOptions extends CallOptions {
   /** Copies what a link at `source` points to. */
   follow?: boolean;
@@ -571,8 +641,8 @@ export class Client extends ClientBase {
 
   /** Makes a sandbox from `image` or `from`, and starts it. */
   async create(image?: string | null, options: CreateOptions = {}): Promise<Sandbox> {
-    const { files, from, name, pull, replace, detach, signal: abort, ...rest } = options;
-    const call = this.session.start("create", { files, from, image, name, pull, replace, detach, options: rest }, abort);
+    const { copy, files, from, include, name, pull, replace, file, repo, setup, worktree, detach, signal: abort, ...rest } = options;
+    const call = this.session.start("create", { copy, create: { files, from, image, include, name, pull, replace, options: rest }, file, repo, setup, worktree, detach }, abort);
     return new Sandbox((await call.ask<t.SandboxInfo>()).name, this).own(!detach);
   }
 
@@ -1120,6 +1190,18 @@ export class Sandbox extends SandboxBase<Client> {
     return call.done();
   }
 
+  /**
+   * Makes a directory of a sandbox hold the files of one of the caller's, as one node. Only what has
+   * changed is read and sent. A file that an earlier sync brought goes when the caller's has; the
+   * guest's own files stay. `to`: It is made if it is missing. A relative path starts at the sandbox's
+   * working directory.
+   */
+  async sync(dir: string, to: string, options: SyncOptions = {}): Promise<t.Synced> {
+    const { all, exclude, signal: abort, ...rest } = options;
+    const call = this.session.start("sync", { ...rest, sandbox: this.name, dir, to, all, exclude }, abort);
+    return call.ask<t.Synced>();
+  }
+
   /** Lists a node and its ancestors, newest first. */
   async log(options: LogOptions = {}): Promise<t.Node[]> {
     const { all, limit, removed, reference, signal: abort, ...rest } = options;
@@ -1316,6 +1398,16 @@ export class Sandbox extends SandboxBase<Client> {
     const call = this.session.start("quarantine.release", { ...rest, sandbox: this.name }, abort);
     return call.ask<t.SandboxInfo>();
   }
+
+  /**
+   * Brings what has changed in a sandbox's workspace since the last apply into the caller's working
+   * tree: all of it, or on a conflict nothing.
+   */
+  async apply(options: ApplyOptions = {}): Promise<t.Applied> {
+    const { branch, check, from, paths, repo, signal: abort, ...rest } = options;
+    const call = this.session.start("apply", { ...rest, sandbox: this.name, branch, check, from, paths, repo }, abort);
+    return call.ask<t.Applied>();
+  }
 }
 
 export class Files extends Part {
@@ -1378,6 +1470,33 @@ export class Files extends Part {
   async rm(path: t.Text, options: FilesRmOptions = {}): Promise<t.Recorded> {
     const { user, recursive, signal: abort, ...rest } = options;
     const call = this.session.start("fs.rm", { ...rest, at: { sandbox: this.name, path, user }, recursive }, abort);
+    return call.ask<t.Recorded>();
+  }
+
+  /**
+   * Writes `data` into a file in place. What has been written stays, even after a failure. `path`: A
+   * relative path starts at the sandbox's working directory.
+   */
+  async patch(path: t.Text, data: Source, options: FilesPatchOptions = {}): Promise<t.Recorded> {
+    const { user, create, ifAbsent, offset, truncate, signal: abort, ...rest } = options;
+    const call = this.session.start("fs.patch", { ...rest, at: { sandbox: this.name, path, user }, create, ifAbsent, offset, truncate }, abort);
+    return call.write<t.Recorded>(data);
+  }
+
+  /**
+   * Changes a file's attributes. What is left out stays. `path`: A relative path starts at the sandbox's
+   * working directory.
+   */
+  async set(path: t.Text, options: FilesSetOptions = {}): Promise<t.Recorded> {
+    const { user, accessed, follow, gid, mode, modified, size, uid, signal: abort, ...rest } = options;
+    const call = this.session.start("fs.set", { ...rest, at: { sandbox: this.name, path, user }, accessed, follow, gid, mode, modified, size, uid }, abort);
+    return call.ask<t.Recorded>();
+  }
+
+  /** Makes a symbolic or a hard link. `path`: A relative path starts at the sandbox's working directory. */
+  async ln(path: t.Text, target: t.Text, options: FilesLnOptions = {}): Promise<t.Recorded> {
+    const { user, hard, signal: abort, ...rest } = options;
+    const call = this.session.start("fs.ln", { ...rest, at: { sandbox: this.name, path, user }, target, hard }, abort);
     return call.ask<t.Recorded>();
   }
 

@@ -14,6 +14,34 @@ export type Span = number | string;
 /** A signal's number, or its name. */
 export type Signal = number | string;
 
+export interface Applied {
+  /** The top of the working tree. */
+  repo: string;
+  /** The node whose files were taken. */
+  node: string;
+  /** Their paths start at the top of the repository. */
+  changes: AppliedChange[];
+  /** How many files were left behind because git ignores them. */
+  ignored: number;
+  /** Paths that were left behind because the host's git would obey them. */
+  withheld: GuestPath[];
+  commits: number;
+  /** The branch's tip, and how many commits it has that HEAD has not. */
+  commit: string | null;
+}
+
+/** A path in a reply. */
+export interface AppliedChange {
+  path: string;
+  kind: ChangeKind;
+  /** Both sides had changed it, in different lines. */
+  merged: boolean;
+  /** The exact bytes, if they are not UTF-8. */
+  pathBase64?: string | null;
+  /** `path`, exactly. */
+  readonly pathBytes: Buffer;
+}
+
 /** What isolates the guest. */
 export type Backend =
   | "vm"
@@ -106,6 +134,11 @@ export interface Collected {
   objects: number;
   freed: number;
 }
+
+/** A line for `/bin/sh`, which stops at the first failure, or a list of a program and its arguments. */
+export type CommandLine =
+  | string
+  | readonly string[];
 
 /** All that went to one place with one verdict, while a node was being made. */
 export interface Contact {
@@ -256,6 +289,15 @@ export interface FileList {
   truncated: boolean;
 }
 
+/** A path in a reply. */
+export interface GuestPath {
+  path: string;
+  /** The exact bytes, if they are not UTF-8. */
+  pathBase64?: string | null;
+  /** `path`, exactly. */
+  readonly pathBytes: Buffer;
+}
+
 /** What is recorded, and when. */
 export type History =
   | "off"
@@ -289,6 +331,20 @@ export interface ImageInfo {
   config: ImageConfig;
   /** Of the manifest that it came with. */
   digest: string | null;
+}
+
+/** Imported files at a place in a sandbox. They become the sandbox's user's. */
+export interface Include {
+  tree: string;
+  /**
+   * An absolute path. A directory's content joins what is there. A file goes into it if it is a
+   * directory or ends in `/`.
+   */
+  to: string;
+  /** A path in the tree. Default: all of it. */
+  from?: Text;
+  /** Removes what is there first. */
+  replace?: boolean;
 }
 
 export interface JobInfo {
@@ -349,6 +405,8 @@ export type LifecycleKind =
   | "removed"
   | "job_started"
   | "job_ended"
+  | "quarantined"
+  | "released"
   | "warning"
   | "moved";
 
@@ -475,7 +533,8 @@ export type NodeKind =
   | "base"
   | "write"
   | "changes"
-  | "edit";
+  | "edit"
+  | "evidence";
 
 /** What becomes of a sandbox whose time to live is over. */
 export type OnExpiry =
@@ -565,6 +624,8 @@ export interface Options {
    * `vault:PATH#KEY`, `helper:PROGRAM`, or `given`.
    */
   secrets?: readonly string[];
+  /** Programs that run for as long as the sandbox does, by name. */
+  services?: Record<string, Service>;
   /** `PATH` or `PATH:size=SIZE`. What is in a tmpfs is not in the file history. */
   tmpfs?: readonly string[];
   /**
@@ -669,6 +730,23 @@ export interface SandboxSpace {
   layer: number;
 }
 
+/** It is started with the sandbox, and again after an undo that ended it. Both wait until it is ready. */
+export interface Service {
+  /** It must stay in the foreground. */
+  command: CommandLine;
+  /** Services that must be ready before it starts. */
+  after?: readonly string[];
+  env?: Record<string, string>;
+  /** It is ready once this TCP port of the guest takes connections. */
+  port?: number | null;
+  /** It is ready once this exits with 0. */
+  ready?: CommandLine | null;
+  /** How long it may take to be ready. Default: 1 minute. */
+  timeout?: Span | null;
+  user?: string | null;
+  workdir?: string | null;
+}
+
 /** What is known of a node when it is made. It never changes. */
 export interface Shown {
   id: string;
@@ -733,6 +811,20 @@ export type State =
 export type Stdio =
   | "stdout"
   | "stderr";
+
+/** A set-up command, alone or with the user who runs it. */
+export type Step =
+  | CommandLine
+  | { run: CommandLine; user?: string | null };
+
+export interface Synced {
+  /** How many paths changed. */
+  files: number;
+  /** How many were left out, because the sandbox ignores them or has a mount there. */
+  skipped: number;
+  /** Null if none changed. */
+  node: string | null;
+}
 
 export interface TagInfo {
   name: string;

@@ -5,7 +5,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import TYPE_CHECKING
 
 from . import types
@@ -53,20 +53,35 @@ class AsyncClient(AsyncClientBase):
         self,
         image: str | None = None,
         *,
+        copy: Sequence[str] | None = None,
         files: bool = False,
         from_: str | None = None,
+        include: Sequence[types.Include] | None = None,
         name: str | None = None,
         pull: types.Pull | None = None,
         replace: bool = False,
+        file: str | os.PathLike[str] | None = None,
+        repo: str | os.PathLike[str] | None = None,
+        setup: Sequence[types.Step] | None = None,
+        worktree: str | os.PathLike[str] | None = None,
         detach: bool = False,
         **options: Unpack[types.Options],
     ) -> AsyncSandbox:
         """Makes a sandbox from `image` or `from`, and starts it.
 
         Args:
+            copy: Each is `HOST_PATH:GUEST_PATH`.
             files: Takes only the files of `from`, and none of its processes.
             from_: A node.
+            include: Imported files that are in its first node, which then has no parent and no
+                processes.
             replace: Removes a sandbox that has this name.
+            file: A `marcot.yaml`. What else is given goes on top: single values replace, and lists
+                and maps add.
+            repo: A git checkout, which is put at `/workspace` as it stands.
+            setup: Commands whose results are cached.
+            worktree: A new directory for a copy of `repo`, which is mounted live, and so is outside
+                undo.
             detach: Lets it outlive this program.
         """
         return AsyncSandbox(
@@ -76,14 +91,24 @@ class AsyncClient(AsyncClientBase):
                         "create",
                         given(
                             {
-                                "files": files,
-                                "from": from_,
-                                "image": image,
-                                "name": name,
-                                "pull": pull,
-                                "replace": replace,
+                                "copy": copy,
+                                "create": given(
+                                    {
+                                        "files": files,
+                                        "from": from_,
+                                        "image": image,
+                                        "include": include,
+                                        "name": name,
+                                        "pull": pull,
+                                        "replace": replace,
+                                        "options": given(options),
+                                    }
+                                ),
+                                "file": file,
+                                "repo": repo,
+                                "setup": setup,
+                                "worktree": worktree,
                                 "detach": detach,
-                                "options": given(options),
                             }
                         ),
                     ).ask(types.SandboxInfo)
@@ -607,11 +632,17 @@ class AsyncSandbox(AsyncSandboxBase[AsyncClient]):
         cls,
         image: str | None = None,
         *,
+        copy: Sequence[str] | None = None,
         files: bool = False,
         from_: str | None = None,
+        include: Sequence[types.Include] | None = None,
         name: str | None = None,
         pull: types.Pull | None = None,
         replace: bool = False,
+        file: str | os.PathLike[str] | None = None,
+        repo: str | os.PathLike[str] | None = None,
+        setup: Sequence[types.Step] | None = None,
+        worktree: str | os.PathLike[str] | None = None,
         detach: bool = False,
         client: AsyncClient | None = None,
         **options: Unpack[types.Options],
@@ -619,9 +650,18 @@ class AsyncSandbox(AsyncSandboxBase[AsyncClient]):
         """Makes a sandbox from `image` or `from`, and starts it.
 
         Args:
+            copy: Each is `HOST_PATH:GUEST_PATH`.
             files: Takes only the files of `from`, and none of its processes.
             from_: A node.
+            include: Imported files that are in its first node, which then has no parent and no
+                processes.
             replace: Removes a sandbox that has this name.
+            file: A `marcot.yaml`. What else is given goes on top: single values replace, and lists
+                and maps add.
+            repo: A git checkout, which is put at `/workspace` as it stands.
+            setup: Commands whose results are cached.
+            worktree: A new directory for a copy of `repo`, which is mounted live, and so is outside
+                undo.
             detach: Lets it outlive this program.
         """
         client = client or AsyncClient._default()
@@ -632,14 +672,24 @@ class AsyncSandbox(AsyncSandboxBase[AsyncClient]):
                         "create",
                         given(
                             {
-                                "files": files,
-                                "from": from_,
-                                "image": image,
-                                "name": name,
-                                "pull": pull,
-                                "replace": replace,
+                                "copy": copy,
+                                "create": given(
+                                    {
+                                        "files": files,
+                                        "from": from_,
+                                        "image": image,
+                                        "include": include,
+                                        "name": name,
+                                        "pull": pull,
+                                        "replace": replace,
+                                        "options": given(options),
+                                    }
+                                ),
+                                "file": file,
+                                "repo": repo,
+                                "setup": setup,
+                                "worktree": worktree,
                                 "detach": detach,
-                                "options": given(options),
                             }
                         ),
                     ).ask(types.SandboxInfo)
@@ -1015,6 +1065,25 @@ class AsyncSandbox(AsyncSandboxBase[AsyncClient]):
     async def ack(self, job: str) -> None:
         """Lets go of an ended job's output, which is otherwise kept for an hour. Its id stays taken."""
         return await run_async(self._session.start("ack", given({"sandbox": self._name, "job": job})).done())
+
+    async def sync(
+        self, dir: str | os.PathLike[str], to: str, *, all: bool = False, exclude: Sequence[str] | None = None
+    ) -> types.Synced:
+        """Makes a directory of a sandbox hold the files of one of the caller's, as one node. Only what
+        has changed is read and sent. A file that an earlier sync brought goes when the caller's has;
+        the guest's own files stay.
+
+        Args:
+            to: It is made if it is missing. A relative path starts at the sandbox's working
+                directory.
+            all: Takes `.git` too, and what git ignores.
+            exclude: Leaves out what these match, as in `.gitignore`.
+        """
+        return await run_async(
+            self._session.start(
+                "sync", given({"sandbox": self._name, "dir": dir, "to": to, "all": all, "exclude": exclude})
+            ).ask(types.Synced)
+        )
 
     async def log(
         self,
@@ -1544,6 +1613,43 @@ class AsyncSandbox(AsyncSandboxBase[AsyncClient]):
             self._session.start("quarantine.release", given({"sandbox": self._name})).ask(types.SandboxInfo)
         )
 
+    async def apply(
+        self,
+        *,
+        branch: str | None = None,
+        check: bool = False,
+        from_: str | None = None,
+        paths: Sequence[str] | None = None,
+        repo: str | os.PathLike[str] | None = None,
+    ) -> types.Applied:
+        """Brings what has changed in a sandbox's workspace since the last apply into the caller's
+        working tree: all of it, or on a conflict nothing.
+
+        Args:
+            branch: Leaves the working tree alone, and puts the guest's commits on this branch. Work
+                that the guest has not committed becomes one more.
+            check: Changes nothing, and says what would be done.
+            from_: Takes what has changed since this node.
+            paths: Only at or below these, which start at the top of the repository. A file that is
+                named is taken even if git ignores it.
+            repo: Default: the checkout that the sandbox was made from.
+        """
+        return await run_async(
+            self._session.start(
+                "apply",
+                given(
+                    {
+                        "sandbox": self._name,
+                        "branch": branch,
+                        "check": check,
+                        "from": from_,
+                        "paths": paths,
+                        "repo": repo,
+                    }
+                ),
+            ).ask(types.Applied)
+        )
+
 
 class AsyncFiles(Part):
     async def read(
@@ -1742,6 +1848,107 @@ class AsyncFiles(Part):
                 "fs.rm",
                 given(
                     {"at": given({"sandbox": self._name, "path": path, "user": user}), "recursive": recursive}
+                ),
+            ).ask(types.Recorded)
+        )
+
+    async def patch(
+        self,
+        path: str | bytes | os.PathLike[str],
+        data: AsyncSource,
+        *,
+        user: str | None = None,
+        create: int | None = None,
+        if_absent: bool = False,
+        offset: int | None = None,
+        truncate: bool = False,
+    ) -> types.Recorded:
+        """Writes `data` into a file in place. What has been written stays, even after a failure.
+
+        Args:
+            path: A relative path starts at the sandbox's working directory.
+            user: Default: the sandbox's user.
+            create: Makes a missing file, with this mode less the umask of 022.
+            if_absent: With `create`: fails if it exists.
+            offset: Default: the file's end.
+            truncate: Empties it first.
+        """
+        return await run_async(
+            self._session.start(
+                "fs.patch",
+                given(
+                    {
+                        "at": given({"sandbox": self._name, "path": path, "user": user}),
+                        "create": create,
+                        "if_absent": if_absent,
+                        "offset": offset,
+                        "truncate": truncate,
+                    }
+                ),
+            ).write(types.Recorded, data)
+        )
+
+    async def set(
+        self,
+        path: str | bytes | os.PathLike[str],
+        *,
+        user: str | None = None,
+        accessed: datetime | None = None,
+        follow: bool = False,
+        gid: int | None = None,
+        mode: int | None = None,
+        modified: datetime | None = None,
+        size: int | None = None,
+        uid: int | None = None,
+    ) -> types.Recorded:
+        """Changes a file's attributes. What is left out stays.
+
+        Args:
+            path: A relative path starts at the sandbox's working directory.
+            user: Default: the sandbox's user.
+            follow: Changes what a link points to.
+        """
+        return await run_async(
+            self._session.start(
+                "fs.set",
+                given(
+                    {
+                        "at": given({"sandbox": self._name, "path": path, "user": user}),
+                        "accessed": accessed,
+                        "follow": follow,
+                        "gid": gid,
+                        "mode": mode,
+                        "modified": modified,
+                        "size": size,
+                        "uid": uid,
+                    }
+                ),
+            ).ask(types.Recorded)
+        )
+
+    async def ln(
+        self,
+        path: str | bytes | os.PathLike[str],
+        target: str | bytes | os.PathLike[str],
+        *,
+        user: str | None = None,
+        hard: bool = False,
+    ) -> types.Recorded:
+        """Makes a symbolic or a hard link.
+
+        Args:
+            path: A relative path starts at the sandbox's working directory.
+            user: Default: the sandbox's user.
+        """
+        return await run_async(
+            self._session.start(
+                "fs.ln",
+                given(
+                    {
+                        "at": given({"sandbox": self._name, "path": path, "user": user}),
+                        "target": target,
+                        "hard": hard,
+                    }
                 ),
             ).ask(types.Recorded)
         )

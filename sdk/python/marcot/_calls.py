@@ -11,6 +11,7 @@ import json
 import logging
 import select
 from collections.abc import AsyncIterable, Awaitable, Callable, Generator, Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
@@ -99,13 +100,13 @@ async def run_async(steps: Steps[T]) -> T:
         return end.value  # type: ignore[no-any-return]
 
 
+@dataclass
 class Session:
     """What a client and all of its sandboxes share."""
 
-    def __init__(
-        self, native: _native.Client, on_progress: Callable[[types.Progress], object] | None
-    ) -> None:
-        self.native, self.on_progress = native, on_progress
+    native: _native.Client
+    on_progress: Callable[[types.Progress], object] | None
+    on_output: Callable[[bytes], object] | None
 
     def start(self, operation: str, arguments: Json) -> Call:
         return Call(self, self.native.start(operation, encode(arguments)))
@@ -191,6 +192,8 @@ class Call:
                 raise failure(f"the operation ended without `{last}`", "internal")
             if message["type"] == "data":
                 content.append(message["data"])
+            elif message["type"] == "output" and self.session.on_output:
+                self.session.on_output(message["data"])
         return message
 
     def until(self, event: str) -> Steps[Call]:

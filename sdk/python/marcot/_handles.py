@@ -28,6 +28,7 @@ class _Client:
         host: str | None = None,
         token: Secret | str | None = None,
         on_progress: Callable[[types.Progress], object] | None = None,
+        on_output: Callable[[bytes], object] | None = None,
     ) -> None:
         """With neither `home` nor `host`, it follows MARCOT_HOST and MARCOT_TOKEN, or else MARCOT_HOME.
 
@@ -36,10 +37,11 @@ class _Client:
             host: The URL of a `marcot serve`.
             token: That server's. Default: MARCOT_TOKEN.
             on_progress: Hears how far pulls and copies have come.
+            on_output: Hears what builds and set-up commands print.
         """
         token = token._reveal() if isinstance(token, Secret) else token
         native = _native.Client(None if home is None else os.fspath(home), host, token)
-        self._session = Session(native, on_progress)
+        self._session = Session(native, on_progress, on_output)
 
     @classmethod
     def _default(cls) -> Self:

@@ -3,6 +3,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
@@ -11,6 +12,8 @@ from typing import Any, Literal, TypedDict
 from ._wire import Secret, untwin
 
 __all__ = [
+    "Applied",
+    "AppliedChange",
     "Backend",
     "Bisected",
     "BundleInfo",
@@ -20,6 +23,7 @@ __all__ = [
     "Checked",
     "Code",
     "Collected",
+    "CommandLine",
     "Contact",
     "Copied",
     "Damage",
@@ -32,9 +36,11 @@ __all__ = [
     "FileInfo",
     "FileKind",
     "FileList",
+    "GuestPath",
     "History",
     "ImageConfig",
     "ImageInfo",
+    "Include",
     "JobInfo",
     "JobState",
     "KernelInfo",
@@ -66,11 +72,14 @@ __all__ = [
     "Rlimit",
     "SandboxInfo",
     "SandboxSpace",
+    "Service",
     "Shown",
     "Space",
     "Started",
     "State",
     "Stdio",
+    "Step",
+    "Synced",
     "TagInfo",
     "TournamentResult",
     "Traffic",
@@ -84,6 +93,40 @@ __all__ = [
     "Window",
     "Written",
 ]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Applied:
+    repo: str
+    """The top of the working tree."""
+    node: str
+    """The node whose files were taken."""
+    changes: list[AppliedChange]
+    """Their paths start at the top of the repository."""
+    ignored: int
+    """How many files were left behind because git ignores them."""
+    withheld: list[GuestPath]
+    """Paths that were left behind because the host's git would obey them."""
+    commits: int
+    commit: str | None = None
+    """The branch's tip, and how many commits it has that HEAD has not."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AppliedChange:
+    """A path in a reply."""
+
+    path: str
+    kind: ChangeKind
+    merged: bool
+    """Both sides had changed it, in different lines."""
+    path_base64: str | None = field(default=None, repr=False)
+    """The exact bytes, if they are not UTF-8."""
+
+    @property
+    def path_bytes(self) -> bytes:
+        """`path`, exactly."""
+        return untwin(self.path, self.path_base64)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -315,6 +358,20 @@ class FileList:
 
 
 @dataclass(frozen=True, kw_only=True)
+class GuestPath:
+    """A path in a reply."""
+
+    path: str
+    path_base64: str | None = field(default=None, repr=False)
+    """The exact bytes, if they are not UTF-8."""
+
+    @property
+    def path_bytes(self) -> bytes:
+        """`path`, exactly."""
+        return untwin(self.path, self.path_base64)
+
+
+@dataclass(frozen=True, kw_only=True)
 class ImageConfig:
     """What an image says about running it."""
 
@@ -343,6 +400,20 @@ class ImageInfo:
     config: ImageConfig
     digest: str | None = None
     """Of the manifest that it came with."""
+
+
+class Include(TypedDict, total=False):
+    """Imported files at a place in a sandbox. They become the sandbox's user's."""
+
+    tree: str
+    to: str
+    """An absolute path. A directory's content joins what is there. A file goes into it if it is a
+    directory or ends in `/`.
+    """
+    from_: str | bytes | os.PathLike[str]
+    """A path in the tree. Default: all of it."""
+    replace: bool
+    """Removes what is there first."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -581,6 +652,8 @@ class Options(TypedDict, total=False):
     in the headers of HTTPS requests to those hosts. SOURCE is `env:NAME`, `file:PATH`,
     `dotenv:PATH#KEY`, `vault:PATH#KEY`, `helper:PROGRAM`, or `given`.
     """
+    services: Mapping[str, Service]
+    """Programs that run for as long as the sandbox does, by name."""
     tmpfs: Sequence[str]
     """`PATH` or `PATH:size=SIZE`. What is in a tmpfs is not in the file history."""
     ttl: float | str | timedelta | None
@@ -683,6 +756,26 @@ class SandboxSpace:
     """Its writable layer and its logs."""
 
 
+class Service(TypedDict, total=False):
+    """It is started with the sandbox, and again after an undo that ended it. Both wait until it is
+    ready.
+    """
+
+    command: CommandLine
+    """It must stay in the foreground."""
+    after: Sequence[str]
+    """Services that must be ready before it starts."""
+    env: Mapping[str, str]
+    port: int | None
+    """It is ready once this TCP port of the guest takes connections."""
+    ready: CommandLine | None
+    """It is ready once this exits with 0."""
+    timeout: float | str | timedelta | None
+    """How long it may take to be ready. Default: 1 minute."""
+    user: str | None
+    workdir: str | None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Shown:
     """What is known of a node when it is made. It never changes."""
@@ -730,6 +823,16 @@ class Space:
     images: int
     nodes: int
     sandboxes: list[SandboxSpace]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Synced:
+    files: int
+    """How many paths changed."""
+    skipped: int
+    """How many were left out, because the sandbox ignores them or has a mount there."""
+    node: str | None = None
+    """Null if none changed."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -857,6 +960,8 @@ Code = Literal[
     "internal",
 ]
 """What kind of failure it was. Codes are stable; messages are not."""
+CommandLine = str | Sequence[str]
+"""A line for `/bin/sh`, which stops at the first failure, or a list of a program and its arguments."""
 EgressKind = Literal["tcp", "udp", "dns", "http"]
 EgressVerdict = Literal["allowed", "denied", "failed"]
 FileKind = Literal["file", "directory", "symlink", "fifo", "socket", "char_device", "block_device"]
@@ -877,13 +982,15 @@ LifecycleKind = Literal[
     "removed",
     "job_started",
     "job_ended",
+    "quarantined",
+    "released",
     "warning",
     "moved",
 ]
 LogSource = Literal["lifecycle", "output", "console"]
 Net = Literal["none", "public", "allowlist"]
 """What a sandbox may reach, apart from what its rules say."""
-NodeKind = Literal["command", "snapshot", "base", "write", "changes", "edit"]
+NodeKind = Literal["command", "snapshot", "base", "write", "changes", "edit", "evidence"]
 """What made a node."""
 OnExpiry = Literal["stop", "pause", "suspend", "purge"]
 """What becomes of a sandbox whose time to live is over."""
@@ -897,6 +1004,8 @@ Started = Literal["yes", "no", "unknown"]
 """Whether the command of a failed operation ran."""
 State = Literal["starting", "running", "paused", "stopping", "stopped", "suspended", "crashed"]
 Stdio = Literal["stdout", "stderr"]
+Step = CommandLine | Mapping[str, Any]
+"""A set-up command, alone or with the user who runs it."""
 Transport = Literal["tcp", "udp"]
 Verdict = Literal["ok", "failed", "warning"]
 WatchKind = Literal["created", "modified", "removed", "overflow"]
