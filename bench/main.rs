@@ -5,6 +5,7 @@ mod history;
 mod machine;
 mod repo;
 mod rig;
+mod sdk;
 mod start;
 mod streams;
 
@@ -20,6 +21,7 @@ const PARTS: [Part; 7] = [
     ("space", history::space),
     ("repo", repo::measure),
     ("machine", machine::measure),
+    ("sdk", sdk::measure),
 ];
 
 fn main() {

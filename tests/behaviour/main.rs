@@ -29,6 +29,7 @@ mod projects;
 mod quarantine;
 mod reading;
 mod repos;
+mod sdk;
 mod serving;
 mod ssh;
 mod storage;
@@ -62,6 +63,7 @@ fn main() -> std::process::ExitCode {
         repos::CASES,
         serving::CASES,
         ssh::CASES,
+        sdk::CASES,
         storage::CASES,
         terminal::CASES,
         transfer::CASES,
