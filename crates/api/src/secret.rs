@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
@@ -104,7 +103,7 @@ impl fmt::Display for SecretSource {
     }
 }
 
-/// A place that a secret may go to: `(DOMAIN | *.DOMAIN | IP)[:PORT]`.
+/// A place that a secret may go to: `(DOMAIN | *.DOMAIN)[:PORT]`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SecretHost {
     name: String,
@@ -112,7 +111,6 @@ pub struct SecretHost {
 }
 
 impl SecretHost {
-    /// `host` is a name, or an address without brackets.
     pub fn matches(&self, host: &str, port: u16) -> bool {
         let host = host.trim_end_matches('.').to_ascii_lowercase();
         let named = match self.name.strip_prefix('*') {
@@ -129,28 +127,23 @@ impl FromStr for SecretHost {
     fn from_str(text: &str) -> Result<SecretHost> {
         let wrong = || {
             Error::invalid("one of its hosts is not valid")
-                .hint("a host is DOMAIN, *.DOMAIN, IPV4 or [IPV6], and optionally :PORT; it is not a URL")
+                .hint("a host is DOMAIN or *.DOMAIN, and optionally :PORT; it is not a URL or an address")
         };
-        let (name, port) = match text.rsplit_once(':').filter(|_| !text.ends_with(']')) {
+        let (name, port) = match text.rsplit_once(':') {
             Some((name, port)) => (name, Some(port.parse().ok().filter(|it| *it > 0).ok_or_else(wrong)?)),
             None => (text, None),
         };
-        if let Some(address) = name.strip_prefix('[').and_then(|name| name.strip_suffix(']')) {
-            return Ok(SecretHost {
-                name: IpAddr::V6(address.parse().map_err(|_| wrong())?).to_string(),
-                port,
-            });
-        }
         let name = name.strip_suffix('.').unwrap_or(name).to_ascii_lowercase();
         let is_label = |label: &str| is_word(label, b"-_") && label.len() < 64;
         let valid = name.strip_prefix("*.").unwrap_or(&name).split('.').all(is_label);
-        valid.then_some(SecretHost { name, port }).ok_or_else(wrong)
+        let is_address = name.parse::<std::net::Ipv4Addr>().is_ok();
+        (valid && !is_address).then_some(SecretHost { name, port }).ok_or_else(wrong)
     }
 }
 
 impl fmt::Display for SecretHost {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.name.contains(':') { write!(f, "[{}]", self.name) } else { f.write_str(&self.name) }?;
+        f.write_str(&self.name)?;
         self.port.map_or(Ok(()), |port| write!(f, ":{port}"))
     }
 }
@@ -241,7 +234,7 @@ mod tests {
         for text in [
             "A=given@a.test",
             "A=env:B@*.a.test,b.test:8443",
-            "A=file:/x/me@work=1@192.0.2.1,[2001:db8::1]:443",
+            "A=file:/x/me@work=1@a.test",
             "A=dotenv:/a#b/.env#K@a.test",
             "A=vault:secret/app#key@a.test",
             "A=helper:print-key@a.test",
@@ -260,6 +253,7 @@ mod tests {
             "A=env:@a.test",
             "A=env:B@",
             "A=env:B@*",
+            "A=env:B@192.0.2.1",
             "A=env:B@a.test,",
             "A=env:B@https://a.test",
             "A=env:B@a.test:0",
