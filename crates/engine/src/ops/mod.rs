@@ -40,6 +40,8 @@ impl Engine {
             R::Update(it) => json(self.update(it, events).await),
             R::Wait(it) => json(self.wait(it, events).await),
             R::Remove(it) => json(self.remove(it, events).await.map(done)),
+            R::Hold(_) => json(self.hold(events).await.map(done)),
+            R::Detach(it) => json(self.detach(&it.sandbox).map(done)),
             R::Logs(it) => json(self.logs(it, events).await.map(done)),
             R::Events(it) => json(self.events(it, events).await.map(done)),
             R::Doctor(_) => json(self.doctor(events).await),
@@ -48,6 +50,7 @@ impl Engine {
             R::Pause(ref it) => self.ask_live(&it.sandbox.clone(), request, events).await,
             R::Stats(ref it) => self.ask_live(&it.sandbox.clone(), request, events).await,
             R::Resume(marcot_api::Resume { ref sandbox })
+            | R::Connect(marcot_api::Connect { ref sandbox, .. })
             | R::Jobs(marcot_api::Jobs { ref sandbox })
             | R::SendSignal(marcot_api::SendSignal { ref sandbox, .. })
             | R::SendInput(marcot_api::SendInput { ref sandbox, .. })
