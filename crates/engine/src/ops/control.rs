@@ -22,7 +22,7 @@ use crate::wire::{Order, typed};
 const HUNG: Duration = Duration::from_secs(90);
 
 /// A request's reply, or the sandbox if it is at rest.
-enum Asked {
+pub(super) enum Asked {
     Answered(Value),
     AtRest(Box<Sandbox>, Lock),
 }
@@ -55,7 +55,7 @@ impl Engine {
 
     /// As [`Engine::ask`], for requests that end a sandbox: if its supervisor goes away meanwhile, it looks
     /// again; and one that is hung is killed.
-    async fn insist(&self, name: &str, request: Request, events: &Events) -> Result<Asked> {
+    pub(super) async fn insist(&self, name: &str, request: Request, events: &Events) -> Result<Asked> {
         match timeout(HUNG, self.ask(name, request.clone(), events)).await {
             Ok(Err(error)) if error.code == Code::Interrupted => {}
             Ok(asked) => return asked,
@@ -157,8 +157,11 @@ impl Engine {
             Asked::Answered(reply) => return typed(reply),
             Asked::AtRest(sandbox, lock) => (sandbox, lock),
         };
+        let before = sandbox.clone();
         sandbox.update(request)?;
+        self.join_network(&sandbox)?;
         self.store()?.write(|catalog| sandbox.save(catalog))?;
+        self.leave_network(&before, sandbox.record.options.network.as_ref());
         Logbook::new(&sandbox).event(LifecycleKind::Updated, "");
         Ok(sandbox.info())
     }
@@ -187,6 +190,7 @@ impl Engine {
     pub(super) async fn remove(&self, request: Remove, events: &Events) -> Result<()> {
         let Remove { sandbox: name, force, purge } = &request;
         let found = self.sandbox(name)?;
+        found.require_free()?;
         if lifecycle::is_live(found.record.state) && !force {
             return Err(Error::new(Code::InvalidState, format!("sandbox {name} is {}", found.record.state))
                 .hint(format!("`marcot stop {name}` first, or use `marcot rm -f {name}`")));
@@ -195,6 +199,7 @@ impl Engine {
         while self.stored(&found.id)?.is_some() {
             match self.insist(name, request.clone().into(), events).await {
                 Ok(Asked::AtRest(sandbox, lock)) => {
+                    sandbox.require_free()?;
                     Logbook::new(&sandbox).event(LifecycleKind::Removed, "");
                     let purge = *purge;
                     self.blocking(move |engine| engine.erase(&sandbox, &lock, purge)).await?;
