@@ -10,6 +10,7 @@ mod image;
 mod network;
 mod options;
 mod sandbox;
+mod serve;
 mod system;
 mod transfer;
 
@@ -42,6 +43,9 @@ pub enum Verb {
     Network(network::Verb),
     #[command(flatten)]
     Image(image::Verb),
+    /// Offer the API on a Unix socket or over HTTP
+    #[command(after_help = serve::HELP)]
+    Serve(serve::Serve),
     #[command(flatten)]
     System(system::Verb),
 }
@@ -63,6 +67,7 @@ impl Verb {
             Verb::Transfer(verb) => verb.run(&session()?).await,
             Verb::Network(verb) => verb.run(&session()?).await,
             Verb::Image(verb) => verb.run(&session()?).await,
+            Verb::Serve(verb) => verb.run(out).await,
             Verb::System(verb) => verb.run(out).await,
         }
     }

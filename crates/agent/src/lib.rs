@@ -11,6 +11,7 @@ mod guest;
 mod init;
 mod job;
 mod paths;
+mod secrets;
 mod server;
 mod setup;
 mod sockets;

@@ -7,6 +7,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::Ordering;
 
 use marcot_api::{Code, Error, Event, Input, Result, Size, State};
+use marcot_secrets::Resolved;
 use marcot_store::Catalog;
 use serde_json::Value;
 use tokio::net::UnixStream;
@@ -136,9 +137,10 @@ pub(crate) async fn connect(sandbox: &Sandbox) -> Option<Connection> {
 
 impl Engine {
     /// Starts a supervisor, which gets the tether as its stdin and the lock as its stdout.
-    fn spawn(&self, sandbox: &Sandbox, lock: Lock) -> Result<Connection> {
+    fn spawn(&self, sandbox: &Sandbox, lock: Lock, secrets: &[Resolved]) -> Result<Connection> {
         let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
         let mut command = std::process::Command::new(program());
+        crate::secrets::withhold(&mut command, &sandbox.record.options, secrets);
         command
             .arg0("marcot")
             .args([SUPERVISE, &sandbox.record.backend.to_string(), &sandbox.id])
@@ -162,10 +164,17 @@ impl Engine {
     }
 
     /// Starts the guest of a sandbox that is recorded as starting.
-    pub(crate) async fn boot(&self, sandbox: Sandbox, lock: Lock, events: &Events) -> Result<Tether> {
+    pub(crate) async fn boot(
+        &self,
+        sandbox: Sandbox,
+        lock: Lock,
+        secrets: Vec<Resolved>,
+        events: &Events,
+    ) -> Result<Tether> {
         let booted = async {
-            let mut tether = Tether { connection: self.spawn(&sandbox, lock)?, sandbox: sandbox.clone() };
-            tether.call(Order::Boot, events).await?;
+            let mut tether =
+                Tether { connection: self.spawn(&sandbox, lock, &secrets)?, sandbox: sandbox.clone() };
+            tether.call(Order::Boot(secrets), events).await?;
             Ok(tether)
         };
         booted.await.inspect_err(|_| drop(self.observe(sandbox.clone())))
@@ -214,7 +223,13 @@ impl Engine {
     }
 
     /// Starts a sandbox that is at rest.
-    pub(crate) async fn wake(&self, mut sandbox: Sandbox, lock: Lock, events: &Events) -> Result<()> {
+    pub(crate) async fn wake(
+        &self,
+        mut sandbox: Sandbox,
+        lock: Lock,
+        secrets: Vec<Resolved>,
+        events: &Events,
+    ) -> Result<()> {
         sandbox.require_free()?;
         let state = sandbox.allow(Trigger::Start)?;
         if sandbox.record.state == State::Crashed {
@@ -223,7 +238,7 @@ impl Engine {
         sandbox.record.enter(state, None);
         self.store()?
             .write(|catalog| self.admit(catalog, &[&sandbox]).and_then(|()| sandbox.save(catalog)))?;
-        self.boot(sandbox, lock, events).await?.keep(false, events).await
+        self.boot(sandbox, lock, secrets, events).await?.keep(false, events).await
     }
 
     /// Connects to the sandbox's supervisor, or if there is none, takes the sandbox's lock.
@@ -248,7 +263,10 @@ impl Engine {
                 Approach::Held(sandbox, lock) => {
                     sandbox.require_free()?;
                     sandbox.allow(Trigger::Use)?;
-                    self.wake(sandbox, lock, events).await?;
+                    let secrets = self
+                        .resolve_secrets(&sandbox.record.options, &Default::default(), None, events)
+                        .await?;
+                    self.wake(sandbox, lock, secrets, events).await?;
                 }
             }
         }
@@ -285,7 +303,7 @@ impl Engine {
     ) -> Result<Value> {
         self.store()?
             .write(|catalog| self.admit(catalog, &[sandbox]).and_then(|()| sandbox.save(catalog)))?;
-        let (connection, order) = (self.spawn(sandbox, lock)?, Order::Visit(order.into()));
+        let (connection, order) = (self.spawn(sandbox, lock, &[])?, Order::Visit(order.into()));
         Session::start(&sandbox.name, connection, order, io.input).await?.finish(&io.events).await
     }
 }

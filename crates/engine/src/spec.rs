@@ -181,6 +181,7 @@ pub(crate) fn settle(options: &Options) -> Result<(Backend, History)> {
     }
     network::config(options)?;
     check_env(&options.env)?;
+    crate::secrets::check(options)?;
     check_rlimits(&options.rlimits)?;
     tmpfs(options)?;
     marcot_capture::check_patterns(&options.ignore)
@@ -254,6 +255,7 @@ impl Sandbox {
         self.require_free()?;
         let mut options = self.record.options.clone();
         network::remove(&mut options, &update)?;
+        crate::secrets::remove(&mut options, &update)?;
         let (name, record, new) = (&self.name, &mut self.record, update.options);
         if new.backend.is_some_and(|it| it != record.backend)
             || new.disk.is_some_and(|it| Some(it) != record.options.disk)
@@ -380,7 +382,9 @@ impl Sandbox {
         env.extend(
             config.env.iter().filter_map(|pair| pair.split_once('=')).map(|(k, v)| (k.into(), v.into())),
         );
-        env.extend(options.env.clone().into_iter().chain(command.env.clone()));
+        env.extend(options.env.clone());
+        crate::secrets::add_variables(options, &mut env);
+        env.extend(command.env.clone());
         if options.guest_history == Some(true) {
             env.entry("PATH".into()).and_modify(|path| *path = format!("{path}:{GUEST_TOOLS}"));
         }

@@ -15,6 +15,7 @@ pub mod mux;
 pub mod net;
 pub mod netlink;
 mod request;
+pub mod secrets;
 
 pub use request::*;
 

@@ -7,7 +7,7 @@
 use std::collections::HashMap;
 use std::io::{self, Write};
 use std::path::Path;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use marcot_api::{Code, Error, Result};
 use rcgen::{
@@ -17,7 +17,7 @@ use rcgen::{
 use rustls::pki_types::PrivateKeyDer;
 use rustls::sign::CertifiedKey;
 
-use crate::{locked, trust};
+use crate::trust;
 
 /// A wildcard lets the guest ask for any number of names.
 const MAX_LEAVES: usize = 256;
@@ -33,7 +33,9 @@ impl Seed {
             file.write_all(&rand::random::<[u8; 32]>())?;
             file.as_file().sync_all()?;
             match file.persist_noclobber(path) {
-                Err(failed) if failed.error.kind() != io::ErrorKind::AlreadyExists => return Err(failed.error.into()),
+                Err(failed) if failed.error.kind() != io::ErrorKind::AlreadyExists => {
+                    return Err(failed.error.into());
+                }
                 _ => {}
             }
         }
@@ -49,14 +51,19 @@ impl Seed {
         scalar[0] &= 0x7f;
         let label = format!("{id}-{:.8}", blake3::hash(&scalar).to_hex().as_str());
         // An ECPrivateKey of RFC 5915, on P-256.
-        let der = [b"\x30\x31\x02\x01\x01\x04\x20", &scalar[..], b"\xa0\x0a\x06\x08\x2a\x86\x48\xce\x3d\x03\x01\x07"];
+        let der = [
+            b"\x30\x31\x02\x01\x01\x04\x20",
+            &scalar[..],
+            b"\xa0\x0a\x06\x08\x2a\x86\x48\xce\x3d\x03\x01\x07",
+        ];
         let key = PrivateKeyDer::Sec1(der.concat().into());
-        let key = KeyPair::from_der_and_sign_algo(&key, &rcgen::PKCS_ECDSA_P256_SHA256).map_err(Error::internal)?;
+        let key =
+            KeyPair::from_der_and_sign_algo(&key, &rcgen::PKCS_ECDSA_P256_SHA256).map_err(Error::internal)?;
         let mut params = params(&format!("marcot sandbox {label}"), Vec::new()).map_err(Error::internal)?;
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
         let issuer = CertifiedIssuer::self_signed(params, key).map_err(Error::internal)?;
-        Ok(Authority { label, issuer, leaves: Mutex::default() })
+        Ok(Authority { label, issuer, leaves: HashMap::new() })
     }
 
     /// The authority with this [`Authority::label`], unless another home made it.
@@ -78,7 +85,7 @@ fn params(name: &str, hosts: Vec<String>) -> Result<CertificateParams, rcgen::Er
 pub struct Authority {
     label: String,
     issuer: CertifiedIssuer<'static, KeyPair>,
-    leaves: Mutex<HashMap<String, Arc<CertifiedKey>>>,
+    leaves: HashMap<String, Arc<CertifiedKey>>,
 }
 
 impl Authority {
@@ -91,8 +98,8 @@ impl Authority {
         self.issuer.pem()
     }
 
-    pub(crate) fn leaf(&self, host: &str) -> io::Result<Arc<CertifiedKey>> {
-        let mut leaves = locked(&self.leaves);
+    pub(crate) fn leaf(&mut self, host: &str) -> io::Result<Arc<CertifiedKey>> {
+        let leaves = &mut self.leaves;
         if let Some(leaf) = leaves.get(host) {
             return Ok(leaf.clone());
         }
@@ -102,7 +109,9 @@ impl Authority {
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         let key = KeyPair::generate().map_err(io::Error::other)?;
         let chain = vec![params.signed_by(&key, &self.issuer).map_err(io::Error::other)?.into()];
-        let leaf = Arc::new(CertifiedKey::from_der(chain, key.into(), &trust::provider()).map_err(io::Error::other)?);
+        let leaf = Arc::new(
+            CertifiedKey::from_der(chain, key.into(), &trust::provider()).map_err(io::Error::other)?,
+        );
         if leaves.len() >= MAX_LEAVES {
             leaves.clear();
         }

@@ -16,7 +16,8 @@ const MAX_USES: usize = 8;
 
 /// Whether the request names a host, and none but `host`. Behind one address there may be many owners.
 pub(crate) fn is_for(request: &Parts, host: &str) -> bool {
-    let in_headers = request.headers.get_all(HOST).iter().map(|value| Authority::try_from(value.as_bytes()).ok());
+    let in_headers =
+        request.headers.get_all(HOST).iter().map(|value| Authority::try_from(value.as_bytes()).ok());
     let named: Vec<_> = in_headers.chain(request.uri.authority().cloned().map(Some)).collect();
     let agrees = |named: &Authority| {
         let name = named.host().trim_end_matches('.');
@@ -36,8 +37,10 @@ pub(crate) fn items(headers: &HeaderMap, name: HeaderName) -> Vec<String> {
 pub(crate) fn ask_for_the_readable(headers: &mut HeaderMap) {
     let takes_gzip = items(headers, ACCEPT_ENCODING).iter().any(|item| item.starts_with("gzip"));
     // Some clients sign this header, so it changes only if it must.
-    if items(headers, ACCEPT_ENCODING).iter().any(|item| !["gzip", "deflate", "identity"].contains(&&**item)) {
-        headers.insert(ACCEPT_ENCODING, HeaderValue::from_static(if takes_gzip { "gzip" } else { "identity" }));
+    if items(headers, ACCEPT_ENCODING).iter().any(|item| !["gzip", "deflate", "identity"].contains(&&**item))
+    {
+        headers
+            .insert(ACCEPT_ENCODING, HeaderValue::from_static(if takes_gzip { "gzip" } else { "identity" }));
     }
     headers.remove(SEC_WEBSOCKET_EXTENSIONS);
     headers.remove("grpc-accept-encoding");
@@ -50,7 +53,11 @@ pub(crate) fn ask_for_the_readable(headers: &mut HeaderMap) {
 
 /// Replaces each placeholder by its value, and returns the names of those that it found. `patterns` learns how
 /// to turn Basic credentials back into what the guest sent.
-pub(crate) fn fill(headers: &mut HeaderMap, secrets: &[Resolved], patterns: &mut Arc<Patterns>) -> Vec<String> {
+pub(crate) fn fill(
+    headers: &mut HeaderMap,
+    secrets: &[Resolved],
+    patterns: &mut Arc<Patterns>,
+) -> Vec<String> {
     let placeholders: Vec<_> = secrets.iter().map(|it| placeholder(&it.secret.name)).collect();
     let mut used = Vec::new();
     let mut replace = |text: &[u8]| {
@@ -69,7 +76,8 @@ pub(crate) fn fill(headers: &mut HeaderMap, secrets: &[Resolved], patterns: &mut
         filled
     };
     for (name, value) in headers.iter_mut().filter(|(name, _)| *name != HOST) {
-        let basic = value.as_bytes().split_at_checked(6).filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"basic "));
+        let basic =
+            value.as_bytes().split_at_checked(6).filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"basic "));
         let filled = basic.filter(|_| name == AUTHORIZATION).and_then(|(scheme, sent)| {
             let real = BASE64_STANDARD.encode(replace(&BASE64_STANDARD.decode(sent.trim_ascii()).ok()?)?);
             Arc::make_mut(patterns).add(real.as_bytes(), |byte| byte, sent.trim_ascii().into());

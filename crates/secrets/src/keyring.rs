@@ -89,7 +89,13 @@ impl Keyring {
     }
 
     pub fn pick(&self, wanted: impl Fn(&Resolved) -> bool) -> Vec<Resolved> {
-        locked(&self.state).entries.iter().map(|entry| &entry.resolved).filter(|it| wanted(it)).cloned().collect()
+        locked(&self.state)
+            .entries
+            .iter()
+            .map(|entry| &entry.resolved)
+            .filter(|it| wanted(it))
+            .cloned()
+            .collect()
     }
 
     pub fn has(&self, wanted: impl Fn(&Secret) -> bool) -> bool {
@@ -112,13 +118,16 @@ impl Keyring {
 
     pub(crate) fn patterns(&self) -> Arc<Patterns> {
         let State { patterns, sent, .. } = &mut *locked(&self.state);
-        let make = || Patterns::of(sent.iter().map(|(placeholder, value)| (&value[..], placeholder.as_bytes())));
+        let make =
+            || Patterns::of(sent.iter().map(|(placeholder, value)| (&value[..], placeholder.as_bytes())));
         patterns.get_or_insert_with(|| Arc::new(make())).clone()
     }
 
     /// A server has refused these secrets, so their sources may have newer values.
     pub(crate) fn doubt(&self, names: &[String]) {
-        for entry in locked(&self.state).entries.iter_mut().filter(|it| names.contains(&it.resolved.secret.name)) {
+        for entry in
+            locked(&self.state).entries.iter_mut().filter(|it| names.contains(&it.resolved.secret.name))
+        {
             if entry.due.is_some() && entry.hurried.is_none_or(|then| then.elapsed() > RETRY) {
                 (entry.due, entry.hurried) = (Some(Instant::now()), Some(Instant::now()));
             }
@@ -147,7 +156,8 @@ impl Keyring {
         }
         let (mut state, mut changed) = (locked(&self.state), false);
         for (reading, old) in readings {
-            let is_same = |it: &&mut Entry| it.resolved.secret == old.secret && it.resolved.value == old.value;
+            let is_same =
+                |it: &&mut Entry| it.resolved.secret == old.secret && it.resolved.value == old.value;
             let Some(entry) = state.entries.iter_mut().find(is_same) else { continue };
             match reading {
                 Ok(new) => {

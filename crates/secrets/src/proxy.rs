@@ -20,7 +20,6 @@ use marcot_api::EgressVerdict;
 use marcot_gateway::{Duplex, Intercepted, Interceptor};
 use rustls::pki_types::ServerName;
 use rustls::sign::SingleCertAndKey;
-use tokio::sync::watch;
 use tokio_rustls::{LazyConfigAcceptor, TlsConnector};
 
 use crate::keyring::goes_to;
@@ -37,13 +36,12 @@ type Log = Box<dyn Fn(EgressVerdict, String) + Send + Sync>;
 pub struct Proxy {
     keyring: Arc<Keyring>,
     trust: Mutex<Arc<Trust>>,
-    /// Connections wait for the first: a restored guest runs before it has said which it trusts.
-    authority: watch::Sender<Option<Arc<Authority>>>,
+    authority: Mutex<Option<Authority>>,
 }
 
 impl Proxy {
     pub fn new(keyring: Arc<Keyring>) -> Arc<Proxy> {
-        Arc::new(Proxy { keyring, trust: Mutex::default(), authority: watch::Sender::default() })
+        Arc::new(Proxy { keyring, trust: Mutex::default(), authority: Mutex::default() })
     }
 
     pub fn set_trust(&self, trust: Trust) {
@@ -51,7 +49,7 @@ impl Proxy {
     }
 
     pub fn set_authority(&self, authority: Authority) {
-        self.authority.send_replace(Some(authority.into()));
+        *locked(&self.authority) = Some(authority);
     }
 
     /// `guest` starts with a TLS hello that names `host`.
@@ -67,10 +65,13 @@ impl Proxy {
             let offered = hello.client_hello().alpn().into_iter().flatten();
             let offered: Vec<_> = offered.filter(|it| [H2, HTTP1].contains(it)).map(<[u8]>::to_vec).collect();
             // Why the server cannot be used is told in HTTP, since a TLS alert would say nothing.
-            let (server, driver) = (self.connect(&host, offered.clone(), server).await)
-                .unwrap_or_else(|error| (Server::Unusable(error.to_string()), std::future::pending().boxed()));
-            let authority = self.authority.subscribe().wait_for(Option::is_some).await.ok().and_then(|it| it.clone());
-            let leaf = authority.ok_or(io::ErrorKind::BrokenPipe)?.leaf(&host)?;
+            let (server, driver) =
+                (self.connect(&host, offered.clone(), server).await).unwrap_or_else(|error| {
+                    (Server::Unusable(error.to_string()), std::future::pending().boxed())
+                });
+            let leaf = locked(&self.authority).as_mut().map(|authority| authority.leaf(&host));
+            let leaf =
+                leaf.ok_or_else(|| io::Error::other("the guest has not been given an authority"))??;
             let mut config = rustls::ServerConfig::builder_with_provider(trust::provider())
                 .with_safe_default_protocol_versions()
                 .map_err(io::Error::other)?
@@ -87,7 +88,9 @@ impl Proxy {
             })?;
             let (keyring, host) = (self.keyring.clone(), host.clone());
             let (is_upgrading, upgraded) = Default::default();
-            Arc::new(Session { keyring, host, port, server, log, is_upgrading, upgraded }).run(guest, driver).await
+            Arc::new(Session { keyring, host, port, server, log, is_upgrading, upgraded })
+                .run(guest, driver)
+                .await
         };
         tokio::select! {
             biased;
@@ -104,22 +107,26 @@ impl Proxy {
         stream: Box<dyn Duplex>,
     ) -> io::Result<(Server, BoxFuture<'static, ()>)> {
         let trust = locked(&self.trust).clone();
-        let mut config = tokio::task::spawn_blocking(move || trust.config()).await?.map_err(io::Error::other)?;
+        let mut config =
+            tokio::task::spawn_blocking(move || trust.config()).await?.map_err(io::Error::other)?;
         config.alpn_protocols = protocols;
         let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
-        let stream = TlsConnector::from(Arc::new(config)).connect(name, stream).await.map_err(|error| {
-            match error.get_ref().and_then(|cause| cause.downcast_ref()) {
-                Some(rustls::Error::InvalidCertificate(_)) => {
-                    io::Error::other(format!("{error}; if a private authority vouches for it, use --upstream-ca FILE"))
-                }
+        let stream =
+            TlsConnector::from(Arc::new(config)).connect(name, stream).await.map_err(|error| match error
+                .get_ref()
+                .and_then(|cause| cause.downcast_ref())
+            {
+                Some(rustls::Error::InvalidCertificate(_)) => io::Error::other(format!(
+                    "{error}; if a private authority vouches for it, use --upstream-ca FILE"
+                )),
                 _ => error,
-            }
-        })?;
+            })?;
         if stream.get_ref().1.alpn_protocol() == Some(H2) {
             let mut builder = http2::Builder::new(TokioExecutor::new());
             builder.initial_connection_window_size(WINDOW).initial_stream_window_size(WINDOW / 2);
             builder.max_header_list_size(256 << 10);
-            let (sender, connection) = builder.handshake(TokioIo::new(stream)).await.map_err(io::Error::other)?;
+            let (sender, connection) =
+                builder.handshake(TokioIo::new(stream)).await.map_err(io::Error::other)?;
             return Ok((Server::Http2(sender), connection.map(drop).boxed()));
         }
         let mut builder = http1::Builder::new();
@@ -137,7 +144,13 @@ impl Interceptor for Proxy {
 
     async fn serve(&self, connection: Intercepted) -> io::Result<()> {
         let Intercepted { name, port, guest, upstream, log, .. } = connection;
-        self.carry((name, port), guest, upstream, Box::new(move |verdict, detail| log.record(verdict, detail))).await
+        self.carry(
+            (name, port),
+            guest,
+            upstream,
+            Box::new(move |verdict, detail| log.record(verdict, detail)),
+        )
+        .await
     }
 }
 
@@ -161,7 +174,11 @@ struct Session {
 }
 
 impl Session {
-    async fn run(self: Arc<Self>, guest: impl Duplex + 'static, driver: BoxFuture<'static, ()>) -> io::Result<()> {
+    async fn run(
+        self: Arc<Self>,
+        guest: impl Duplex + 'static,
+        driver: BoxFuture<'static, ()>,
+    ) -> io::Result<()> {
         let mut builder = hyper_util::server::conn::auto::Builder::new(TokioExecutor::new());
         builder.http1().preserve_header_case(true).auto_date_header(false);
         builder.http2().auto_date_header(false).max_header_list_size(256 << 10).max_send_buf_size(128 << 10);
@@ -201,7 +218,11 @@ impl Session {
         let guest_side = hyper::upgrade::on(&mut request);
         let (mut head, body) = request.into_parts();
         if head.method == Method::CONNECT {
-            return refuse(EgressVerdict::Denied, StatusCode::METHOD_NOT_ALLOWED, "a secret's host is no proxy");
+            return refuse(
+                EgressVerdict::Denied,
+                StatusCode::METHOD_NOT_ALLOWED,
+                "a secret's host is no proxy",
+            );
         }
         if !headers::is_for(&head, &self.host) {
             let why = "the request names another host than the connection";

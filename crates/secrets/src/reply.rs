@@ -37,8 +37,10 @@ enum Decoder {
 
 impl Decoder {
     fn new(headers: &HeaderMap) -> io::Result<Decoder> {
-        let mut codings = [CONTENT_ENCODING, TRANSFER_ENCODING].map(|name| headers::items(headers, name)).concat();
-        codings.retain(|coding| !["identity", "chunked", "none", "utf-8", "aws-chunked"].contains(&&**coding));
+        let mut codings =
+            [CONTENT_ENCODING, TRANSFER_ENCODING].map(|name| headers::items(headers, name)).concat();
+        codings
+            .retain(|coding| !["identity", "chunked", "none", "utf-8", "aws-chunked"].contains(&&**coding));
         match &*codings.join(", ") {
             "" => Ok(Decoder::Plain),
             "gzip" | "x-gzip" => Ok(Decoder::Gzip(MultiGzDecoder::new(Vec::new()))),
@@ -150,7 +152,8 @@ pub(crate) async fn pass_on(
     head.headers.remove(TRANSFER_ENCODING);
     let is_small = body.size_hint().exact().is_some_and(|length| length <= SMALL);
     let (undecoded, scrubber) = (Bytes::new(), Scrubber::new(patterns));
-    let mut flow = Flow { body, undecoded, decoder, scrubber, trailers: None, has_begun: false, has_ended: false };
+    let mut flow =
+        Flow { body, undecoded, decoder, scrubber, trailers: None, has_begun: false, has_ended: false };
 
     let (mut start, mut trailers, deadline) = (Vec::new(), None, Instant::now() + PAUSE);
     while is_small && trailers.is_none() && start.len() as u64 <= 2 * SMALL {
@@ -162,6 +165,7 @@ pub(crate) async fn pass_on(
         }
     }
     let start = (!start.is_empty()).then(|| Frame::data(start.into())).into_iter().chain(trailers).map(Ok);
-    let rest = stream::try_unfold(flow, |mut flow| async { Ok(flow.next().await?.map(|frame| (frame, flow))) });
+    let rest =
+        stream::try_unfold(flow, |mut flow| async { Ok(flow.next().await?.map(|frame| (frame, flow))) });
     Ok(Response::from_parts(head, StreamBody::new(stream::iter(start).chain(rest)).boxed_unsync()))
 }

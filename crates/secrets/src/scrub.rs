@@ -246,7 +246,8 @@ mod tests {
     }
 
     fn spellings() -> Vec<String> {
-        let url = percent_encoding::utf8_percent_encode(VALUE, percent_encoding::NON_ALPHANUMERIC).to_string();
+        let url =
+            percent_encoding::utf8_percent_encode(VALUE, percent_encoding::NON_ALPHANUMERIC).to_string();
         let json = serde_json::to_string(VALUE).unwrap()[1..].strip_suffix('"').unwrap().to_owned();
         vec![
             VALUE.into(),
@@ -265,7 +266,8 @@ mod tests {
         for spelling in spellings() {
             let text = format!("s<{spelling}{spelling}>sk");
             for split in 0..=text.len() {
-                let (mut scrubber, (head, tail)) = (Scrubber::new(patterns()), text.as_bytes().split_at(split));
+                let (mut scrubber, (head, tail)) =
+                    (Scrubber::new(patterns()), text.as_bytes().split_at(split));
                 let output = [scrubber.push(head, false), scrubber.push(tail, true)].concat();
                 assert_eq!(String::from_utf8_lossy(&output), "s<PLACEPLACE>sk", "{text} at {split}");
             }
@@ -279,7 +281,10 @@ mod tests {
         for (offset, before) in ["", "a", "ab"].into_iter().enumerate() {
             for engine in [BASE64_STANDARD, BASE64_URL_SAFE] {
                 let scrubbed = scrub(&engine.encode(format!("{before}{VALUE}!")));
-                assert!(scrubbed.contains(str::from_utf8(&base64_core(b"PLACE", offset)).unwrap()), "{scrubbed}");
+                assert!(
+                    scrubbed.contains(str::from_utf8(&base64_core(b"PLACE", offset)).unwrap()),
+                    "{scrubbed}"
+                );
                 assert!(scrubbed.len() < 16, "{scrubbed}");
             }
         }
@@ -305,7 +310,8 @@ mod tests {
     #[test]
     fn how_a_stream_is_cut_changes_nothing() {
         let (mut random, patterns) = (rand::rngs::SmallRng::seed_from_u64(6), patterns());
-        let words = [spellings(), ["s", "sk-", "%", "%7", "\\", "&#", "c2", "\n"].map(Into::into).into()].concat();
+        let words =
+            [spellings(), ["s", "sk-", "%", "%7", "\\", "&#", "c2", "\n"].map(Into::into).into()].concat();
         for round in 0..300 {
             let choice = if round % 2 == 0 { &words[..] } else { &words[words.len() - 8..] };
             let text: String = (0..12).map(|_| &*choice[random.random_range(0..choice.len())]).collect();

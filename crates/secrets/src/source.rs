@@ -89,10 +89,13 @@ pub(crate) async fn resolve_in(
     given: &SecretValues,
     held: &[Resolved],
 ) -> Result<Vec<Resolved>> {
-    let is_given = |name: &String| secrets.iter().any(|it| it.name == *name && it.source == SecretSource::Given);
+    let is_given =
+        |name: &String| secrets.iter().any(|it| it.name == *name && it.source == SecretSource::Given);
     if let Some(name) = given.keys().find(|name| !is_given(name)) {
-        return Err(Error::invalid(format!("a value was given for {name}, and no such secret has the source `given`"))
-            .hint(format!("add --secret {name}=given@HOST or --secret-file {name}=given")));
+        return Err(Error::invalid(format!(
+            "a value was given for {name}, and no such secret has the source `given`"
+        ))
+        .hint(format!("add --secret {name}=given@HOST or --secret-file {name}=given")));
     }
     let (mut reader, mut resolved) = (Reader::default(), Vec::new());
     for secret in secrets {
@@ -138,7 +141,8 @@ fn finish(secret: Secret, mut value: Vec<u8>, lifetime: Option<Duration>, env: &
                 SecretSource::Vault { .. } => name.starts_with("VAULT_") || name == "HOME",
                 _ => false,
             };
-            let env = env.iter().filter(|(name, _)| needed(name)).map(|(k, v)| (k.clone(), v.clone())).collect();
+            let env =
+                env.iter().filter(|(name, _)| needed(name)).map(|(k, v)| (k.clone(), v.clone())).collect();
             return Ok(Resolved { secret, value: Text(value), lifetime, env });
         }
     };
@@ -209,7 +213,8 @@ async fn run(program: &Path, name: &str, env: &Env) -> Result<Vec<u8>> {
     command.env_clear().envs(env).env("MARCOT_SECRET", name).current_dir("/").kill_on_drop(true);
     let spawned = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
     let mut child = spawned.map_err(|error| {
-        Error::from(error).hint("a helper is an executable, by its path or on PATH; put any arguments in a script")
+        Error::from(error)
+            .hint("a helper is an executable, by its path or on PATH; put any arguments in a script")
     })?;
     let (stdout, stderr) = (child.stdout.take(), child.stderr.take());
     let complaints = tokio::spawn(bounded(stderr));

@@ -25,7 +25,9 @@ pub(crate) fn read_certificates(path: &Path) -> Result<Vec<CertificateDer<'stati
     let found = match dotenv::decode(&bytes) {
         Ok(text) if text.contains("-----BEGIN") => {
             let lines: Vec<_> = text.lines().map(|line| line.trim_start_matches('\u{feff}').trim()).collect();
-            CertificateDer::pem_slice_iter(lines.join("\n").as_bytes()).collect::<Result<_, _>>().unwrap_or_default()
+            CertificateDer::pem_slice_iter(lines.join("\n").as_bytes())
+                .collect::<Result<_, _>>()
+                .unwrap_or_default()
         }
         _ => vec![CertificateDer::from(bytes)],
     };
@@ -56,7 +58,10 @@ pub struct Trust {
 impl Trust {
     pub fn load(files: &[PathBuf]) -> Result<Trust> {
         let added = files.iter().map(|file| read_certificates(file)).collect::<Result<Vec<_>>>();
-        Ok(Trust { added: added.map_err(|error| error.context("--upstream-ca"))?.concat(), ..Trust::default() })
+        Ok(Trust {
+            added: added.map_err(|error| error.context("--upstream-ca"))?.concat(),
+            ..Trust::default()
+        })
     }
 
     pub(crate) fn config(&self) -> Result<ClientConfig, String> {
@@ -66,7 +71,8 @@ impl Trust {
             roots.add_parsable_certificates(system.into_iter().chain(self.added.iter().cloned()));
             let chains = WebPkiServerVerifier::builder_with_provider(roots.into(), provider()).build();
             let chains = chains.map_err(|_| "the host trusts no authority; install ca-certificates")?;
-            let builder = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
+            let builder =
+                ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
             let verifier = Arc::new(Verifier { chains, added: self.added.clone() });
             let builder = builder.map_err(|error| error.to_string())?.dangerous();
             Ok(builder.with_custom_certificate_verifier(verifier).with_no_client_auth())
@@ -93,10 +99,11 @@ impl ServerCertVerifier for Verifier {
     ) -> Result<ServerCertVerified, rustls::Error> {
         match self.chains.verify_server_cert(leaf, chain, name, ocsp, now) {
             // Dates are checked first, and have errors of their own. `Other` is for a leaf that says it is a CA.
-            Err(rustls::Error::InvalidCertificate(CertificateError::Other(_) | CertificateError::UnknownIssuer))
-                if self.added.iter().any(|added| **added == **leaf) =>
-            {
-                verify_server_name(&ParsedCertificate::try_from(leaf)?, name).map(|()| ServerCertVerified::assertion())
+            Err(rustls::Error::InvalidCertificate(
+                CertificateError::Other(_) | CertificateError::UnknownIssuer,
+            )) if self.added.iter().any(|added| **added == **leaf) => {
+                verify_server_name(&ParsedCertificate::try_from(leaf)?, name)
+                    .map(|()| ServerCertVerified::assertion())
             }
             verdict => verdict,
         }

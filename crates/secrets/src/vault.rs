@@ -33,7 +33,8 @@ impl Vault {
         let found = &self.seen[&place];
         let value = match &found["data"][key] {
             Value::Null => {
-                let keys: Vec<_> = found["data"].as_object().into_iter().flatten().map(|(key, _)| &**key).collect();
+                let keys: Vec<_> =
+                    found["data"].as_object().into_iter().flatten().map(|(key, _)| &**key).collect();
                 return Err(Error::new(Code::NotFound, format!("it has no key {key}"))
                     .hint(format!("its keys are: {}", keys.join(", "))));
             }
@@ -57,28 +58,37 @@ impl Client {
     fn new(env: &Env) -> Result<Client> {
         let var = |name: &str| env.get(name).map(|value| value.trim().to_owned()).filter(|it| !it.is_empty());
         let address = var("VAULT_ADDR").unwrap_or_default().trim_end_matches('/').to_owned();
-        let url = address.parse::<http::Uri>().ok().filter(|url| matches!(url.scheme_str(), Some("http" | "https")));
+        let url = address
+            .parse::<http::Uri>()
+            .ok()
+            .filter(|url| matches!(url.scheme_str(), Some("http" | "https")));
         let url = url.ok_or_else(|| {
             Error::invalid("VAULT_ADDR is not set to a URL").hint("export VAULT_ADDR=https://HOST:8200")
         })?;
         let saved = || fs_err::read_to_string(Path::new(&var("HOME")?).join(".vault-token")).ok();
         let token = var("VAULT_TOKEN").or_else(saved).ok_or_else(|| {
-            Error::new(Code::Unauthorized, "there is no token").hint("export VAULT_TOKEN, or run `vault login`")
+            Error::new(Code::Unauthorized, "there is no token")
+                .hint("export VAULT_TOKEN, or run `vault login`")
         })?;
         // A redirect would take the token along.
-        let mut config =
-            ureq::Agent::config_builder().http_status_as_error(false).max_redirects(0).timeout_global(Some(PATIENCE));
+        let mut config = ureq::Agent::config_builder()
+            .http_status_as_error(false)
+            .max_redirects(0)
+            .timeout_global(Some(PATIENCE));
         let host = url.host().unwrap_or_default().trim_matches(['[', ']']);
         if host == "localhost" || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback()) {
             config = config.proxy(None);
         }
         if url.scheme_str() == Some("https") {
             let roots = match var("VAULT_CACERT") {
-                Some(file) => trust::read_certificates(file.as_ref()).map_err(|error| error.context("VAULT_CACERT"))?,
+                Some(file) => {
+                    trust::read_certificates(file.as_ref()).map_err(|error| error.context("VAULT_CACERT"))?
+                }
                 None => rustls_native_certs::load_native_certs().certs,
             };
             let roots: Vec<_> = roots.iter().map(|der| Certificate::from_der(der).to_owned()).collect();
-            config = config.tls_config(TlsConfig::builder().root_certs(RootCerts::new_with_certs(&roots)).build());
+            config =
+                config.tls_config(TlsConfig::builder().root_certs(RootCerts::new_with_certs(&roots)).build());
         }
         let (agent, token) = (config.build().new_agent(), token.trim().to_owned());
         Ok(Client { agent, address, token, namespace: var("VAULT_NAMESPACE") })
@@ -88,7 +98,8 @@ impl Client {
         const ESCAPED: &percent_encoding::AsciiSet =
             &percent_encoding::NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'_').remove(b'.');
         let url = format!("{}/v1/{}", self.address, percent_encoding::utf8_percent_encode(path, ESCAPED));
-        let mut request = self.agent.get(url).header("X-Vault-Token", &self.token).header("X-Vault-Request", "true");
+        let mut request =
+            self.agent.get(url).header("X-Vault-Token", &self.token).header("X-Vault-Request", "true");
         if let Some(namespace) = &self.namespace {
             request = request.header("X-Vault-Namespace", namespace);
         }
@@ -106,7 +117,10 @@ impl Client {
             (401 | 403, _) => Err(Error::new(Code::Unauthorized, "Vault refused the token")
                 .hint("it may have expired, or its policy may not let it read that path")),
             (status, body) => {
-                let why = body.as_ref().and_then(|body| body["errors"][0].as_str()).unwrap_or("no answer of Vault's");
+                let why = body
+                    .as_ref()
+                    .and_then(|body| body["errors"][0].as_str())
+                    .unwrap_or("no answer of Vault's");
                 Err(failed(&format_args!("status {status}: {}", why.trim())))
             }
         }

@@ -63,7 +63,9 @@ async fn scrub_frames(
             left -= length as u64;
             header.is_final = ends_message && left == 0;
             let payload = match input.split_to(length) {
-                piece if is_control => scrubber.patterns.scrub(&piece).into_iter().take(MAX_CONTROL).collect(),
+                piece if is_control => {
+                    scrubber.patterns.scrub(&piece).into_iter().take(MAX_CONTROL).collect()
+                }
                 piece => scrubber.push(&piece, header.is_final),
             };
             let mut frame = Vec::with_capacity(payload.len() + 10);

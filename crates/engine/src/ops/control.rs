@@ -6,6 +6,7 @@ use marcot_api::{
     Code, Error, Kill, LifecycleKind, List, Remove, Request, Restart, Result, SandboxInfo, Sandboxes, Start,
     State, Stop, Suspend, Update, Wait, Waited,
 };
+use marcot_secrets::Resolved;
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use serde_json::Value;
 use tokio::time::timeout;
@@ -34,12 +35,14 @@ fn has_label(sandbox: &Sandbox, filter: &str) -> bool {
 
 impl Engine {
     async fn ask(&self, name: &str, request: impl Into<Request>, events: &Events) -> Result<Asked> {
+        self.ask_for(name, Order::Api(request.into()), events).await
+    }
+
+    async fn ask_for(&self, name: &str, order: Order, events: &Events) -> Result<Asked> {
         match self.approach(name).await? {
             Approach::Held(sandbox, lock) => Ok(Asked::AtRest(sandbox.into(), lock)),
             Approach::Live(connection) => {
-                let session =
-                    Session::start(name, connection, Order::Api(request.into()), Io::step(events).input)
-                        .await?;
+                let session = Session::start(name, connection, order, Io::step(events).input).await?;
                 session.finish(events).await.map(Asked::Answered)
             }
         }
@@ -86,7 +89,13 @@ impl Engine {
         Ok(Sandboxes { sandboxes: self.sandboxes()?.iter().filter(shown).map(Sandbox::info).collect() })
     }
 
-    pub(super) async fn start(&self, name: &str, events: &Events) -> Result<SandboxInfo> {
+    pub(super) async fn start(
+        &self,
+        request: Start,
+        secrets: Option<Vec<Resolved>>,
+        events: &Events,
+    ) -> Result<SandboxInfo> {
+        let (name, given) = (&request.sandbox, &request.secret_values);
         // A sandbox that is stopping is started once it has stopped.
         let mut patience = crate::sandbox::Patience::new(name);
         while self.sandbox(name)?.record.state == State::Stopping {
@@ -95,7 +104,12 @@ impl Engine {
         if let Asked::AtRest(sandbox, lock) =
             self.ask(name, Start { sandbox: name.into(), ..Start::default() }, events).await?
         {
-            self.wake(*sandbox, lock, events).await?;
+            sandbox.require_free()?;
+            let secrets = match secrets {
+                Some(secrets) => secrets,
+                None => self.resolve_secrets(&sandbox.record.options, given, None, events).await?,
+            };
+            self.wake(*sandbox, lock, secrets, events).await?;
         }
         Ok(self.sandbox(name)?.info())
     }
@@ -107,7 +121,7 @@ impl Engine {
                 Asked::Answered(reply) => return typed(reply),
                 // Its processes are owed their signal, and its disk is in its machine state.
                 Asked::AtRest(sandbox, lock) if sandbox.record.state == State::Suspended => {
-                    self.wake(*sandbox, lock, events).await.map_err(|error| {
+                    self.wake(*sandbox, lock, Vec::new(), events).await.map_err(|error| {
                         error.hint(format!(
                             "`marcot kill {name}` drops its processes, and keeps the files of its head"
                         ))
@@ -136,13 +150,17 @@ impl Engine {
 
     pub(super) async fn restart(&self, request: Restart, events: &Events) -> Result<SandboxInfo> {
         let Restart { sandbox: name, grace } = request;
-        if self.sandbox(&name)?.record.disposable {
+        let found = self.sandbox(&name)?;
+        found.require_free()?;
+        if found.record.disposable {
             return Err(Error::invalid(format!(
                 "{name} is removed when it stops, so it cannot be restarted"
             )));
         }
+        let secrets =
+            self.resolve_secrets(&found.record.options, &Default::default(), Some(&found), events).await?;
         self.stop(Stop { sandbox: name.clone(), grace, signal: None }, events).await?;
-        self.start(&name, events).await
+        self.start(Start { sandbox: name, ..Start::default() }, Some(secrets), events).await
     }
 
     pub(super) async fn suspend(&self, name: &str, events: &Events) -> Result<SandboxInfo> {
@@ -152,8 +170,10 @@ impl Engine {
         }
     }
 
-    pub(super) async fn update(&self, request: Update, events: &Events) -> Result<SandboxInfo> {
-        let (mut sandbox, _lock) = match self.ask(&request.sandbox, request.clone(), events).await? {
+    pub(super) async fn update(&self, mut request: Update, events: &Events) -> Result<SandboxInfo> {
+        let secrets = self.secrets_for_update(&mut request, events).await?;
+        let order = Order::Update(request.clone(), secrets);
+        let (mut sandbox, _lock) = match self.ask_for(&request.sandbox, order, events).await? {
             Asked::Answered(reply) => return typed(reply),
             Asked::AtRest(sandbox, lock) => (sandbox, lock),
         };

@@ -22,8 +22,9 @@ use crate::{Engine, Io, json};
 
 impl Engine {
     /// Performs any operation. The reply is of the type that [`marcot_api::Operation`] names for it.
-    pub async fn perform(self, request: Request, io: Io) -> Result<Value> {
+    pub async fn perform(self, mut request: Request, io: Io) -> Result<Value> {
         use Request as R;
+        crate::secrets::anchor(&mut request)?;
         let (done, events) = (|()| Done {}, &io.events.clone());
         match request {
             R::Run(it) => json(self.run(it, io).await),
@@ -34,7 +35,7 @@ impl Engine {
             R::Tournament(it) => json(self.tournament(it, events).await),
             R::Bisect(it) => json(self.bisect(it, events).await),
 
-            R::Start(it) => json(self.start(&it.sandbox, events).await),
+            R::Start(it) => json(self.start(it, None, events).await),
             R::Stop(it) => json(self.stop(it, events).await),
             R::Kill(it) => json(self.kill(&it.sandbox, events).await),
             R::Restart(it) => json(self.restart(it, events).await),

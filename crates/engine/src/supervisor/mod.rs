@@ -15,6 +15,7 @@ mod network;
 mod output;
 mod process;
 mod quarantine;
+mod secrets;
 mod serve;
 mod timeline;
 mod timers;
@@ -53,6 +54,7 @@ struct Supervisor {
     jobs: Jobs,
     network: network::Network,
     presence: Presence,
+    secrets: secrets::Secrets,
     started: Instant,
     /// The guest runs for one order only, and the sandbox counts as stopped.
     visiting: bool,
@@ -81,6 +83,7 @@ impl Supervisor {
             lock: Some(lock).into(),
             guest: Mutex::default(),
             presence: Presence::new(),
+            secrets: Default::default(),
             started: Instant::now(),
             visiting,
             published: Notify::new(),

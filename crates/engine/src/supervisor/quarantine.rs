@@ -20,6 +20,7 @@ impl Supervisor {
         let marked = self.amend(|record| record.mark_quarantine(reason.clone()));
         // Nothing may get out while the disk or a hostile guest is waited for.
         self.network.gateway.cut();
+        self.secrets.cut();
         self.log.event(LifecycleKind::Quarantined, reason);
         let (synced, _) = tokio::join!(
             self.engine.blocking(|engine| engine.store()?.sync()),

@@ -63,11 +63,15 @@ impl Server {
                 let bytes = packed.chunks(7).map(|piece| Frame::data(piece.to_vec().into())).collect();
                 reply.header("content-encoding", "gzip").body(pieces(bytes))
             }
-            "/cut" => reply.header("content-encoding", "gzip").body(whole(gzip(auth.as_bytes())[..20].to_vec())),
+            "/cut" => {
+                reply.header("content-encoding", "gzip").body(whole(gzip(auth.as_bytes())[..20].to_vec()))
+            }
             "/brotli" => reply.header("content-encoding", "br").body(whole(auth)),
             "/trailers" => {
                 let trailers = HeaderMap::from_iter([("x-late".parse().unwrap(), auth.parse().unwrap())]);
-                reply.header("trailer", "x-late").body(pieces(vec![Frame::data("a".into()), Frame::trailers(trailers)]))
+                reply
+                    .header("trailer", "x-late")
+                    .body(pieces(vec![Frame::data("a".into()), Frame::trailers(trailers)]))
             }
             "/stream" => {
                 let texts = ["one s".into(), format!("\n{}", &auth[..12]), format!("{}\n", &auth[12..])];
@@ -81,11 +85,14 @@ impl Server {
                 reply.body(StreamBody::new(paced).boxed_unsync())
             }
             "/socket" => {
-                let accept = tungstenite::handshake::derive_accept_key(request.headers()["sec-websocket-key"].as_bytes());
+                let accept = tungstenite::handshake::derive_accept_key(
+                    request.headers()["sec-websocket-key"].as_bytes(),
+                );
                 let upgrade = hyper::upgrade::on(&mut request);
                 tokio::spawn(async move {
                     let stream = TokioIo::new(upgrade.await.unwrap());
-                    let mut socket = WebSocketStream::from_raw_socket(stream, protocol::Role::Server, None).await;
+                    let mut socket =
+                        WebSocketStream::from_raw_socket(stream, protocol::Role::Server, None).await;
                     while let Some(Ok(Message::Text(text))) = socket.next().await {
                         socket.send(Message::Ping(auth.clone().into())).await.unwrap();
                         socket.send(format!("{text}{auth}").into()).await.unwrap();
@@ -107,12 +114,18 @@ enum Client {
 
 impl Client {
     /// With `K` as its `Authorization`, unless `headers` say otherwise.
-    async fn send(&mut self, path: &str, headers: &[(&str, &str)], body: &str) -> hyper::Result<Response<Incoming>> {
+    async fn send(
+        &mut self,
+        path: &str,
+        headers: &[(&str, &str)],
+        body: &str,
+    ) -> hyper::Result<Response<Incoming>> {
         let request = match self {
             Client::Http1(_) => Request::post(path).header("host", HOST),
             Client::Http2(_) => Request::post(format!("https://{HOST}{path}")),
         };
-        let mut request = request.header("authorization", placeholder("K")).body(whole(body.to_owned())).unwrap();
+        let mut request =
+            request.header("authorization", placeholder("K")).body(whole(body.to_owned())).unwrap();
         for (name, value) in headers {
             request.headers_mut().insert(name.parse::<http::HeaderName>().unwrap(), value.parse().unwrap());
         }
@@ -124,7 +137,10 @@ impl Client {
 
     async fn get(&mut self, path: &str, headers: &[(&str, &str)]) -> Response<String> {
         let (head, body) = self.send(path, headers, "").await.unwrap().into_parts();
-        Response::from_parts(head, String::from_utf8(body.collect().await.unwrap().to_bytes().into()).unwrap())
+        Response::from_parts(
+            head,
+            String::from_utf8(body.collect().await.unwrap().to_bytes().into()).unwrap(),
+        )
     }
 }
 
@@ -141,7 +157,8 @@ impl Rig {
         let mut config = config.with_single_cert(vec![certificate.into()], key.into()).unwrap();
         config.alpn_protocols = BOTH.map(Into::into).into();
 
-        let secrets = ["K=given@api.test", "OTHER=given@other.test"].map(|text| Secret::variable(text).unwrap());
+        let secrets =
+            ["K=given@api.test", "OTHER=given@other.test"].map(|text| Secret::variable(text).unwrap());
         let values = SecretValues::from([("K".into(), VALUE.into()), ("OTHER".into(), "other-value".into())]);
         let keyring = Keyring::new(drop);
         keyring.change(&secrets, resolve(secrets.to_vec(), &values, &[]).await.unwrap());
@@ -168,7 +185,9 @@ impl Rig {
         });
         let (proxy, log) = (self.proxy.clone(), self.log.clone());
         let log = Box::new(move |verdict, detail| log.lock().unwrap().push(format!("{verdict} {detail}")));
-        tokio::spawn(async move { proxy.carry((HOST.into(), 443), Box::new(guest), Box::new(upstream), log).await });
+        tokio::spawn(async move {
+            proxy.carry((HOST.into(), 443), Box::new(guest), Box::new(upstream), log).await
+        });
 
         let mut roots = rustls::RootCertStore::empty();
         roots.add(CertificateDer::from_pem_slice(self.authority.as_bytes()).unwrap()).unwrap();
@@ -216,9 +235,11 @@ fn the_value_goes_out_in_headers_and_comes_back_as_the_placeholder() {
         assert_eq!(reply.headers()["content-length"], ours.len().to_string());
         assert_eq!(*rig.log.lock().unwrap(), ["allowed POST /a 200, with K"]);
 
-        let body = client.send("/body", &[], &format!("{ours} {}", BASE64_STANDARD.encode(&ours))).await.unwrap();
+        let body =
+            client.send("/body", &[], &format!("{ours} {}", BASE64_STANDARD.encode(&ours))).await.unwrap();
         assert!(body.collect().await.unwrap().to_bytes().starts_with(ours.as_bytes()));
-        let late = client.send("/trailers", &[("te", "trailers")], "").await.unwrap().collect().await.unwrap();
+        let late =
+            client.send("/trailers", &[("te", "trailers")], "").await.unwrap().collect().await.unwrap();
         assert_eq!(late.trailers().unwrap()["x-late"], ours);
     });
 }
@@ -228,7 +249,10 @@ fn basic_credentials_are_filled_and_echoed_as_they_were_sent() {
     over_both(async |rig, client| {
         let basic = |password: &str| format!("Basic {}", BASE64_STANDARD.encode(format!("git:{password}")));
         let reply = client.get("/", &[("authorization", &basic(&placeholder("K")))]).await;
-        assert_eq!((rig.last_seen("authorization"), reply.body()), (Some(basic(VALUE)), &basic(&placeholder("K"))));
+        assert_eq!(
+            (rig.last_seen("authorization"), reply.body()),
+            (Some(basic(VALUE)), &basic(&placeholder("K")))
+        );
     });
 }
 
@@ -250,7 +274,8 @@ fn long_and_compressed_replies_are_scrubbed_and_unreadable_ones_withheld() {
 #[test]
 fn a_stream_is_passed_on_piece_by_piece() {
     over_both(async |rig, client| {
-        let (mut body, mut text) = (client.send("/stream", &[], "").await.unwrap().into_body(), String::new());
+        let (mut body, mut text) =
+            (client.send("/stream", &[], "").await.unwrap().into_body(), String::new());
         for so_far in ["one s".into(), "one s\n".into(), format!("one s\n{}\n", placeholder("K"))] {
             rig.server.pace.add_permits(1);
             while text.len() < so_far.len() {
@@ -292,7 +317,8 @@ fn a_websocket_gets_the_value_and_ends_when_secrets_are_cut() {
         let mut request = "wss://api.test/socket".into_client_request().unwrap();
         request.headers_mut().insert("authorization", ours.parse().unwrap());
         request.headers_mut().insert("sec-websocket-extensions", "permessage-deflate".parse().unwrap());
-        let (mut socket, _) = tokio_tungstenite::client_async(request, rig.tls("http/1.1").await).await.unwrap();
+        let (mut socket, _) =
+            tokio_tungstenite::client_async(request, rig.tls("http/1.1").await).await.unwrap();
         assert_eq!(rig.last_seen("authorization").unwrap(), VALUE);
         assert_eq!(rig.last_seen("sec-websocket-extensions"), None);
         // The second has the value across the end of a fragment.

@@ -11,7 +11,11 @@ use crate::source::{Env, resolve_in};
 use crate::{Keyring, Resolved, Trust};
 
 fn env(pairs: &[(&str, &str)]) -> Env {
-    [("PATH", "/usr/bin:/bin")].iter().chain(pairs).map(|(name, value)| ((*name).into(), (*value).into())).collect()
+    [("PATH", "/usr/bin:/bin")]
+        .iter()
+        .chain(pairs)
+        .map(|(name, value)| ((*name).into(), (*value).into()))
+        .collect()
 }
 
 fn secret(source: &str) -> Secret {
@@ -168,7 +172,14 @@ impl Vault {
             ("VAULT_CACERT", &format!("{home}/vault-ca.pem")),
         ]);
         let mut command = Command::new(Vault::program());
-        command.args(["server", "-dev-tls", "-dev-tls-cert-dir", home, "-dev-listen-address", &address.to_string()]);
+        command.args([
+            "server",
+            "-dev-tls",
+            "-dev-tls-cert-dir",
+            home,
+            "-dev-listen-address",
+            &address.to_string(),
+        ]);
         let server = command.env_clear().envs(&env).stdout(Stdio::null()).stderr(Stdio::null()).spawn();
         let vault = Vault { server: server.expect("`make tools` installs Vault"), env, dir };
         let is_up = |_| {
