@@ -272,6 +272,8 @@ impl Engine {
         let base = sandbox.as_ref().map(|it| inherited(&it.record, options.backend)).unwrap_or_default();
         let given = options.secret_values.clone();
         let options = with_default_backend(spec::overlay(base, options))?;
+        // No inherited source is read for a caller who may not have it.
+        self.authorize(&options)?;
         let secrets = self.resolve_secrets(&options, &given, sandbox.as_ref(), events).await?;
         let mut live = node.machine.is_some() && !files && !stopped;
         if live && options.backend == Some(Backend::Namespace) {
