@@ -17,6 +17,8 @@ mod process;
 mod quarantine;
 mod secrets;
 mod serve;
+pub(crate) mod services;
+mod sync;
 mod timeline;
 mod timers;
 mod undo;
