@@ -24,6 +24,7 @@ mod machines;
 mod models;
 mod quarantine;
 mod reading;
+mod ssh;
 mod storage;
 mod terminal;
 mod transfer;
@@ -48,6 +49,7 @@ fn main() -> std::process::ExitCode {
         models::CASES,
         quarantine::CASES,
         reading::CASES,
+        ssh::CASES,
         storage::CASES,
         terminal::CASES,
         transfer::CASES,

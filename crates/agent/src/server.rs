@@ -73,6 +73,9 @@ impl Server {
             (Request::Usage, _) => return drop(stream.tx.send(&self.workloads.usage()).await),
             (Request::Authority, _) => return drop(stream.tx.send(&Outcome::Ok(secrets::authority())).await),
             (Request::Secrets(given), _) => return drop(stream.tx.send(&secrets::install(given)).await),
+            (Request::Login(user), _) => {
+                return drop(stream.tx.send(&blocking(move || crate::users::login(&user)).await).await);
+            }
             (Request::Setup(setup), _) => self.setup(&setup).await,
             (Request::Signal { job, signal, all }, _) => self.jobs.signal(&job, signal, all),
             (Request::Resize { job, size }, _) => self.jobs.resize(&job, size),

@@ -90,6 +90,8 @@ pub enum Request {
     Authority,
     /// Answers `Outcome<bool>`: whether the guest has no authorities of its own, and needs a fallback.
     Secrets(crate::secrets::Secrets),
+    /// Looks up a user, and answers `Outcome<file::Login>`.
+    Login(String),
 }
 
 /// The VM's disks. Each has its name as its serial number.
