@@ -113,8 +113,9 @@ fn usual_clients_trust_the_authority(w: &World) {
         printf 'Package: thing\nVersion: 2.5\nArchitecture: all\n' > ../site/Packages",
     );
     let mount = |name| format!("-v {}:/opt/{name}:ro", conda(name).display());
-    let mounts = format!("{} {} --copy ca.pem:/own.pem -e SSL_CERT_FILE=/own.pem", mount("secrets"), mount("vault"));
+    let mounts = format!("{} {} -e SSL_CERT_FILE=/own.pem", mount("secrets"), mount("vault"));
     let sandbox = w.create(&format!("{} {mounts}", site.with_token()), w.debian());
+    sandbox.exec("-i", "cat > /own.pem").input(w.read("ca.pem")).ok();
 
     for version in ["1.1", "2"] {
         site.proves(&sandbox, &format!("{CURL} --compressed --http{version} $URL"), VALUE);

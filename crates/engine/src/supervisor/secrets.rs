@@ -134,7 +134,7 @@ impl Supervisor {
         }
         let send = async |trust| {
             let files = keyring.pick(|it| it.secret.is_file());
-            let files = files.iter().map(|it| (it.secret.name.clone(), it.expose().into())).collect();
+            let files = files.iter().map(|it| (it.secret.name.clone(), it.expose().to_vec().into())).collect();
             let request = Request::Secrets(guest::Secrets { trust, user: sandbox.user(None), files });
             let sent = agent::call::<bool>(machine.agent(), &request).await;
             sent.map_err(|error| error.context("cannot give the guest its secrets"))
