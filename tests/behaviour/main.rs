@@ -23,7 +23,9 @@ mod logs;
 mod machines;
 mod models;
 mod quarantine;
+mod network;
 mod reading;
+mod secrets;
 mod serving;
 mod ssh;
 mod storage;
@@ -49,7 +51,9 @@ fn main() -> std::process::ExitCode {
         machines::CASES,
         models::CASES,
         quarantine::CASES,
+        network::CASES,
         reading::CASES,
+        secrets::CASES,
         serving::CASES,
         ssh::CASES,
         storage::CASES,

@@ -11,7 +11,7 @@ pub fn settings(file: &[u8]) -> Result<Vec<Setting>> {
 }
 
 /// UTF-8 or UTF-16, with any kind of line end, to text with `\n`.
-pub(crate) fn decode(bytes: &[u8]) -> Result<String> {
+pub fn decode(bytes: &[u8]) -> Result<String> {
     let unreadable = |before: &str| {
         Error::invalid(format!(
             "line {} is neither UTF-8 nor UTF-16",
