@@ -2,6 +2,7 @@
 //!
 //! Every enum is `defer`red, so that a call builds the arguments of its own verb only.
 
+mod build;
 mod command;
 mod copy;
 mod files;
@@ -10,6 +11,7 @@ mod image;
 mod mcp;
 mod network;
 mod options;
+mod project;
 mod sandbox;
 mod serve;
 mod ssh;
@@ -31,6 +33,8 @@ pub enum Verb {
     Command(command::Verb),
     #[command(flatten)]
     Sandbox(sandbox::Verb),
+    #[command(flatten)]
+    Project(project::Verb),
     /// Copy files into, out of or between sandboxes
     #[command(after_help = copy::HELP)]
     Cp(copy::Cp),
@@ -48,6 +52,9 @@ pub enum Verb {
     Network(network::Verb),
     #[command(flatten)]
     Image(image::Verb),
+    /// Make an image from a Dockerfile
+    #[command(after_help = build::HELP)]
+    Build(build::Build),
     /// Offer the API on a Unix socket or over HTTP
     #[command(after_help = serve::HELP)]
     Serve(serve::Serve),
@@ -61,7 +68,7 @@ pub enum Verb {
 impl Verb {
     /// Whether it exits with the status of a command in the guest.
     pub fn runs_command(&self) -> bool {
-        matches!(self, Verb::Command(_) | Verb::Ssh(_))
+        matches!(self, Verb::Command(_) | Verb::Ssh(_) | Verb::Project(project::Verb::Agent { .. }))
     }
 
     pub async fn run(self, out: &Output) -> Result<Status> {
@@ -69,6 +76,7 @@ impl Verb {
         match self {
             Verb::Command(verb) => verb.run(&session().map_err(|error| error.started(Started::No))?).await,
             Verb::Sandbox(verb) => verb.run(&session()?).await,
+            Verb::Project(verb) => verb.run(&session()?).await,
             Verb::Cp(verb) => verb.run(&session()?).await,
             Verb::Ssh(verb) => verb.run(&session()?).await,
             Verb::Fs(verb) => verb.run(&session()?).await,
@@ -78,6 +86,7 @@ impl Verb {
             Verb::Image(verb) => verb.run(&session()?).await,
             Verb::Serve(verb) => verb.run(out).await,
             Verb::Mcp(verb) => verb.run(&session()?).await,
+            Verb::Build(verb) => verb.run(&session()?).await,
             Verb::System(verb) => verb.run(out).await,
         }
     }

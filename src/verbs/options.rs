@@ -5,9 +5,9 @@ use std::path::PathBuf;
 
 use clap::Args;
 use marcot::api::{Backend, Create, Error, History, Net, OnIdle, Options, Pull, Result, Rlimit, Size, Span};
+use marcot_project::env_file;
 
 use crate::args::one_of;
-use crate::env_file;
 
 #[derive(Args)]
 pub struct Environment {
@@ -137,7 +137,7 @@ pub struct Settings {
 
 #[derive(Args)]
 #[command(next_help_heading = "Network options")]
-struct Network {
+pub struct Network {
     /// What the guest may reach [default: public, or allowlist if there is an --allow]
     #[arg(long, value_name = "MODE", value_parser = one_of::<Net>(&["public", "none", "allowlist"]))]
     net: Option<Net>,
@@ -168,6 +168,24 @@ struct Network {
     /// Limit the bytes a second, each way, such as 10M; 0 is no limit
     #[arg(long, value_name = "SIZE")]
     bandwidth: Option<Size>,
+}
+
+impl Network {
+    pub fn options(self) -> Options {
+        Options {
+            net: self.net,
+            allow: self.allow,
+            deny: self.deny,
+            ports: self.publish,
+            network: self.network,
+            dns: self.dns,
+            proxy: self.proxy,
+            upstream_ca: self.upstream_ca,
+            max_connections: self.max_connections,
+            bandwidth: self.bandwidth,
+            ..Options::default()
+        }
+    }
 }
 
 impl Settings {
@@ -210,17 +228,7 @@ impl Settings {
             history_limit: self.history_limit,
             ignore: self.ignore,
             guest_history: self.guest_history,
-
-            net: self.network.net,
-            allow: self.network.allow,
-            deny: self.network.deny,
-            ports: self.network.publish,
-            network: self.network.network,
-            dns: self.network.dns,
-            proxy: self.network.proxy,
-            upstream_ca: self.network.upstream_ca,
-            max_connections: self.network.max_connections,
-            bandwidth: self.network.bandwidth,
+            ..self.network.options()
         })
     }
 }
@@ -254,24 +262,13 @@ pub struct NewSandbox {
 }
 
 impl NewSandbox {
-    pub fn request(self, image: Option<String>) -> Result<Create> {
-        let mut options = self.settings.options()?;
-        // A sandbox made from a node keeps its parent's backend, whatever the environment prefers.
-        if image.is_some() && options.backend.is_none() {
-            options.backend = preferred_backend()?;
-        }
-        Ok(Create {
-            image,
-            name: self.name,
-            replace: self.replace,
-            pull: self.pull,
-            options,
-            ..Create::default()
-        })
+    pub fn request(self) -> Result<Create> {
+        let (name, options) = (self.name, self.settings.options()?);
+        Ok(Create { name, replace: self.replace, pull: self.pull, options, ..Create::default() })
     }
 }
 
-fn preferred_backend() -> Result<Option<Backend>> {
+pub fn preferred_backend() -> Result<Option<Backend>> {
     let parse = |word: std::ffi::OsString| {
         word.to_string_lossy().parse().map_err(|_| {
             Error::invalid(format!("MARCOT_BACKEND is `{}`, which is no backend", word.display()))

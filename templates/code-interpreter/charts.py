@@ -106,13 +106,13 @@ def bars(axes: Any) -> Chart | None:
     for k, group in enumerate(of_type(axes.containers, "BarContainer")):
         lying = group.orientation == "horizontal"
         for bar, value in zip(group, group.datavalues, strict=True):
-            label = tick_label(axes.yaxis if lying else axes.xaxis, bar.get_center()[lying])
+            label = tick_label(axes.yaxis if lying else axes.xaxis, bar.get_center()[int(lying)])
             elements.append({"label": label, "group": named(group, "Group", k), "value": float(value)})
     return {"type": "bar", "elements": elements} if elements else None
 
 
 def boxes(axes: Any) -> Chart | None:
-    """Matplotlib keeps no record of a box plot, so a box is known by its outline, with whiskers at both ends."""
+    """Matplotlib keeps no record of a box plot, so a box is known by its outline and two whiskers."""
     drawn = [line.get_xydata() for line in axes.lines]
     outlines = [xy for xy in drawn if len(xy) == 5 and (xy[0] == xy[-1]).all()]
     outlines += [patch.get_path().vertices for patch in of_type(axes.patches, "PathPatch")]

@@ -6,8 +6,10 @@
 #[macro_use]
 mod harness;
 
+mod agents;
 mod basics;
 mod branches;
+mod building;
 mod capture;
 mod cli;
 mod copy;
@@ -22,9 +24,11 @@ mod limits;
 mod logs;
 mod machines;
 mod models;
-mod quarantine;
 mod network;
+mod projects;
+mod quarantine;
 mod reading;
+mod repos;
 mod secrets;
 mod serving;
 mod ssh;
@@ -34,8 +38,10 @@ mod transfer;
 
 fn main() -> std::process::ExitCode {
     harness::main(&[
+        agents::CASES,
         basics::CASES,
         branches::CASES,
+        building::CASES,
         capture::CASES,
         cli::CASES,
         copy::CASES,
@@ -50,9 +56,11 @@ fn main() -> std::process::ExitCode {
         logs::CASES,
         machines::CASES,
         models::CASES,
-        quarantine::CASES,
+        projects::CASES,
         network::CASES,
+        quarantine::CASES,
         reading::CASES,
+        repos::CASES,
         secrets::CASES,
         serving::CASES,
         ssh::CASES,

@@ -20,8 +20,10 @@ cases! {
 const HOST_NAME: &str = "host.marcot.internal";
 const VALUE: &str = "sk-7Gq/hunter2+x91Zr";
 const PLACEHOLDER: &str = "marcot_secret_TOKEN_4c649af9";
-/// Busybox checks no certificate.
-const WGET: &str = r#"wget -qO- --header "Authorization: $TOKEN" $URL 2>/dev/null"#;
+/// It runs OpenSSL, which checks the certificate.
+const WGET: &str = r#"wget -qO- --header "Authorization: $TOKEN" $URL"#;
+/// Busybox and OpenSSL.
+const IMAGE: &str = "rootfs:root";
 const CURL: &str = r#"curl -sS -H "Authorization: $TOKEN""#;
 
 fn conda(name: &str) -> PathBuf {
@@ -48,14 +50,18 @@ impl Site<'_> {
             $make -subj /CN=test -keyout ca.key -out ca.pem
             $make -subj /CN=site -keyout key.pem -out cert.pem -CA ca.pem -CAkey ca.key \
                 -addext subjectAltName=DNS:{HOST_NAME} -addext basicConstraints=CA:FALSE
-            touch seen"
+            touch seen
+            mkdir -p root/bin && cp $(command -v busybox openssl) root/bin && root/bin/busybox --install root/bin
+            cp -L --parents $(ldd root/bin/openssl | grep -o '/[^ ]*') root && find root -exec touch -d @0 {{}} +"
         ));
         world.write("server.js", include_str!("server.js"));
         let mut server = world.host(conda("secrets/bin/node"), "server.js").spawn();
         server.expect("ready");
         let said = server.stdout();
-        let [host, other] = [0, 1].map(|index| format!("{HOST_NAME}:{}", said.split(' ').nth(index).unwrap()));
-        let options = format!("--allow host --upstream-ca ca.pem -e URL=https://{host} -e OTHER=https://{other}");
+        let [host, other] =
+            [0, 1].map(|index| format!("{HOST_NAME}:{}", said.split(' ').nth(index).unwrap()));
+        let options =
+            format!("--allow host --upstream-ca ca.pem -e URL=https://{host} -e OTHER=https://{other}");
         Site { world, host, options, _server: server, _lab: lab }
     }
 
@@ -82,13 +88,15 @@ impl Site<'_> {
 fn a_value_reaches_its_host_and_is_nowhere_else(w: &World) {
     w.use_own_home("home");
     let (site, sandbox) = (Site::new(w), w.named(&w.name()));
-    let create = format!("create --name {sandbox} {} --secret TOKEN=env:KEY@{} {BUSYBOX}", site.options, site.host);
+    let create =
+        format!("create --name {sandbox} {} --secret TOKEN=env:KEY@{} {IMAGE}", site.options, site.host);
     w.marcot(create).env("KEY", VALUE).env("COPY", format!("Bearer {VALUE}")).ok();
     sandbox.detach("", "sleep 1000");
     site.proves(&sandbox, &format!("{WGET} | tee /answer"), VALUE);
     sandbox.verb("snapshot").ok();
 
-    let shown = ["inspect", "logs", "events", "egress", "log"].map(|verb| sandbox.verb(verb).json().ok()).concat();
+    let shown =
+        ["inspect", "logs", "events", "egress", "log"].map(|verb| sandbox.verb(verb).json().ok()).concat();
     assert_has!(shown, "TOKEN=env:KEY@", "GET / 200, with TOKEN");
     assert!(!shown.contains("hunter2"));
     let (supervisor, guest) = (sandbox.supervisor(), sandbox.supervisor().descendants());
@@ -112,9 +120,11 @@ fn usual_clients_trust_the_authority(w: &World) {
         echo '<a href=thing-1.5.tar.gz>thing-1.5.tar.gz</a>' > ../site/simple/thing/index.html
         printf 'Package: thing\nVersion: 2.5\nArchitecture: all\n' > ../site/Packages",
     );
-    let mount = |name| format!("-v {}:/opt/{name}:ro", conda(name).display());
-    let mounts = format!("{} {} -e SSL_CERT_FILE=/own.pem", mount("secrets"), mount("vault"));
-    let sandbox = w.create(&format!("{} {mounts}", site.with_token()), w.debian());
+    let options = format!("{} --history off -e SSL_CERT_FILE=/own.pem", site.with_token());
+    let sandbox = w.create(&options, w.debian());
+    for (from, to) in [("secrets", "/opt/secrets"), ("vault/bin/vault", "/usr/bin/vault")] {
+        w.marcot("cp").arg(conda(from)).arg(format!("{sandbox}:{to}")).ok();
+    }
     sandbox.exec("-i", "cat > /own.pem").input(w.read("ca.pem")).ok();
 
     for version in ["1.1", "2"] {
@@ -136,7 +146,7 @@ print(r.urlopen(r.Request(os.environ["URL"], {headers})).read().decode())'"#
         ),
         "VAULT_ADDR=$URL VAULT_TOKEN=$TOKEN vault read -field=sent echo".into(),
     ] {
-        site.proves(&sandbox, &format!("PATH=$PATH:/opt/secrets/bin:/opt/vault/bin; {script}"), VALUE);
+        site.proves(&sandbox, &format!("PATH=$PATH:/opt/secrets/bin; {script}"), VALUE);
     }
     let url = format!("https://me:$TOKEN@{}/site", site.host);
     for (script, expected) in [
@@ -171,7 +181,7 @@ print(r.urlopen(r.Request(os.environ["URL"], {headers})).read().decode())'"#
 
 fn secrets_come_rotate_and_go_while_it_runs(w: &World) {
     let site = Site::new(w);
-    let sandbox = w.sandbox_with(&site.options);
+    let sandbox = w.create(&site.options, IMAGE);
     assert_eq!(sandbox.sh("ls /run/marcot/tls 2>/dev/null || echo none$SSL_CERT_FILE"), "none\n");
     let before = sandbox.info().head;
     w.write("key", VALUE);
@@ -190,12 +200,16 @@ fn secrets_come_rotate_and_go_while_it_runs(w: &World) {
 
     sandbox.verb("update --remove-secret NONE").fails(Code::NotFound, "NONE");
     sandbox.verb("update --remove-secret TOKEN").ok();
-    site.proves(&sandbox, &format!("test -z \"$TOKEN\"; TOKEN={PLACEHOLDER}; {WGET}"), PLACEHOLDER);
+    site.proves(
+        &sandbox,
+        &format!("test -z \"$TOKEN\"; TOKEN={PLACEHOLDER}; {WGET} --no-check-certificate"),
+        PLACEHOLDER,
+    );
 }
 
 fn saved_processes_and_forks_keep_their_secret(w: &World) {
     let site = Site::new(w);
-    let parent = w.sandbox_with(&site.with_token());
+    let parent = w.create(&site.with_token(), IMAGE);
     let authority = |sandbox: &Sandbox| sandbox.sh("cat /run/marcot/tls/ca.pem");
     let first = authority(&parent);
     let fork = |flags: &str| {
@@ -241,7 +255,7 @@ while True:
 fn a_given_value_lasts_as_long_as_the_supervisor(w: &World) {
     let (site, sandbox, fork) = (Site::new(w), w.named(&w.name()), w.named(&w.name()));
     let secret = format!("--secret TOKEN=given@{}", site.host);
-    let create = format!("create --name {sandbox} {} {secret} --give TOKEN {BUSYBOX}", site.options);
+    let create = format!("create --name {sandbox} {} {secret} --give TOKEN {IMAGE}", site.options);
     w.marcot(create).env("TOKEN", VALUE).ok();
     sandbox.verb("restart -t 0").ok();
     w.marcot(format!("fork --name {fork} {sandbox}")).ok();
@@ -275,7 +289,8 @@ fn what_cannot_be_resolved_fails_before_the_start(w: &World) {
         ("--secret TOKEN=file:shared/key@a.test -v ./shared:/shared:ro", Code::InvalidArgument, "reach"),
         ("--upstream-ca bad.pem", Code::InvalidArgument, "bad.pem"),
     ] {
-        let error = w.marcot(format!("create --replace --name {kept} {options} {BUSYBOX}")).fails(code, named);
+        let error =
+            w.marcot(format!("create --replace --name {kept} {options} {BUSYBOX}")).fails(code, named);
         assert!(!format!("{error:?}").contains("hunter2"));
     }
     let pid = kept.info().pid;
@@ -290,12 +305,17 @@ fn a_secret_file_is_for_the_user_and_no_memory_is_saved(w: &World) {
     w.use_own_home("home");
     w.write("key", [VALUE.as_bytes(), b"\0\xff\n"].concat());
     let sandbox = w.named(&w.name());
-    let create = |more| w.marcot(format!("create --name {sandbox} -u 7:8 --secret-file id.key=file:key {more} {BUSYBOX}"));
+    let create = |more| {
+        w.marcot(format!("create --name {sandbox} -u 7:8 --secret-file id.key=file:key {more} {BUSYBOX}"))
+    };
     create("--history machine").fails(Code::Unsupported, "--history machine");
     let said = create("").run().exits(0).stderr;
     assert!(!w.is_vm() || said.contains("file history only"), "{said}");
     let file = "/run/secrets/id.key";
-    assert_eq!(sandbox.sh(&format!("stat -c '%a %u:%g %s' {file}; stat -fc %T {file}")), "400 7:8 23\ntmpfs\n");
+    assert_eq!(
+        sandbox.sh(&format!("stat -c '%a %u:%g %s' {file}; stat -fc %T {file}")),
+        "400 7:8 23\ntmpfs\n"
+    );
     sandbox.exec("-u 9", &format!("cat {file}")).run().exits(1);
     sandbox.sh(&format!("grep -q hunter2 {file}; touch /tmp/changed"));
     sandbox.verb("undo").ok();

@@ -16,7 +16,9 @@ fn holds(bytes: &[u8], text: &str) -> bool {
 fn holds_within(file: &File, (start, end): (u64, u64), text: &str) -> bool {
     const STEP: usize = 1 << 20;
     let mut buffer = vec![0; STEP + text.len()];
-    (start..end).step_by(STEP).any(|at| file.read_at(&mut buffer, at).is_ok_and(|read| holds(&buffer[..read], text)))
+    (start..end)
+        .step_by(STEP)
+        .any(|at| file.read_at(&mut buffer, at).is_ok_and(|read| holds(&buffer[..read], text)))
 }
 
 /// The files below `dir` that hold it.

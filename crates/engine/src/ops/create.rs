@@ -61,7 +61,10 @@ impl Plan {
         };
         let tree = crate::graft::first_tree(&self.batch, tree, &self.options, &self.config, include)?;
         let tree = with_dirs(&self.batch, tree, self.options.workdir.as_deref())?;
-        Ok(Plan { seed: Seed::Tree(tree), ..self })
+        // What was made from a cached node knows its image only by id.
+        let named = self.batch.read(|catalog| catalog.image(&self.image_name))?;
+        let image_name = named.and_then(|row| row.names.into_iter().next()).unwrap_or(self.image_name);
+        Ok(Plan { seed: Seed::Tree(tree), image_name, ..self })
     }
 }
 
@@ -141,6 +144,7 @@ impl Engine {
     /// Makes a sandbox that lasts only as long as the tether.
     pub(super) async fn make(&self, request: Create, events: &Events) -> Result<Tether> {
         let mut options = with_default_backend(request.options)?;
+        crate::network::check_request(&options)?;
         spec::settle(&options)?;
         let name = request.name.unwrap_or_else(|| format!("box-{}", random_hex::<3>()));
         check_name(&name)?;
@@ -199,6 +203,7 @@ impl Engine {
         if request.count.is_some_and(|count| !(1..=MAX_FORKS).contains(&count)) {
             return Err(Error::invalid(format!("--count is from 1 to {MAX_FORKS}")));
         }
+        crate::network::check_request(&request.options)?;
         let stem = request.name.unwrap_or_else(|| {
             let parent = request.reference.split(['@', '~']).next().unwrap_or_default();
             format!("{}-{}", parent.chars().take(100).collect::<String>(), random_hex::<2>())

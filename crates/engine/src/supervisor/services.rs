@@ -58,13 +58,16 @@ pub(crate) fn in_order(options: &Options) -> Result<Vec<&String>> {
 }
 
 impl Supervisor {
-    /// Starts the services that are not running, side by side where `after` allows.
-    pub(super) async fn start_services(self: &Arc<Self>, events: &Events) -> Result<()> {
+    /// Starts the services that are not running, side by side where `after` allows. The jobs in `ended` are
+    /// over, though word of that may not have come yet.
+    pub(super) async fn start_services(self: &Arc<Self>, ended: &[Arc<Job>], events: &Events) -> Result<()> {
         let options = self.sandbox().record.options.clone();
         let mut starting = BTreeMap::new();
         for name in in_order(&options)?.into_iter().filter(|_| !self.visiting) {
             let (service, prefix) = (&options.services[name], format!("{name}#"));
-            if self.jobs.running().iter().any(|job| job.id.starts_with(&prefix)) {
+            let is_it =
+                |job: &Arc<Job>| job.id.starts_with(&prefix) && !ended.iter().any(|it| Arc::ptr_eq(it, job));
+            if self.jobs.running().iter().any(is_it) {
                 continue;
             }
             for (other, job) in service.after.iter().filter_map(|other| starting.remove_entry(other.as_str()))
@@ -87,14 +90,23 @@ impl Supervisor {
         Ok(())
     }
 
-    /// For after a move of the head, which stands even if a service does not come back.
-    pub(super) async fn with_services<T>(self: &Arc<Self>, moved: Result<T>, events: &Events) -> Result<T> {
-        if moved.is_ok()
-            && let Err(error) = self.start_services(events).await
+    /// Carries out a move of the head, which stands even if a service that it ended does not come back.
+    pub(super) async fn with_services<T>(
+        self: &Arc<Self>,
+        travel: impl Future<Output = Result<T>>,
+        events: &Events,
+    ) -> Result<T> {
+        if self.sandbox().record.options.services.is_empty() {
+            return travel.await;
+        }
+        let (generation, jobs) = (self.timeline.lock().await.generation, self.jobs.running());
+        let moved = travel.await?;
+        if self.timeline.lock().await.generation != generation
+            && let Err(error) = self.start_services(&jobs, events).await
         {
             events.notice(error.message);
         }
-        moved
+        Ok(moved)
     }
 
     async fn until_ready(&self, name: &str, service: &Service, job: Arc<Job>) -> Result<()> {
