@@ -384,6 +384,8 @@ fn describe(info: &SandboxInfo) -> String {
         ("Entrypoint", options.entrypoint.as_deref().map(show::command).unwrap_or_default()),
         ("Hostname", given(&options.hostname)),
         ("Tmpfs", show::command(&options.tmpfs)),
+        ("Secrets", show::command(&options.secrets)),
+        ("Secret files", show::command(&options.secret_files)),
         ("Net", options.net.unwrap_or_default().to_string()),
         ("Allowed", show::command(&options.allow)),
         ("Denied", show::command(&options.deny)),

@@ -30,6 +30,7 @@ mod quarantine;
 mod reading;
 mod repos;
 mod sdk;
+mod secrets;
 mod serving;
 mod ssh;
 mod storage;
@@ -61,6 +62,7 @@ fn main() -> std::process::ExitCode {
         quarantine::CASES,
         reading::CASES,
         repos::CASES,
+        secrets::CASES,
         serving::CASES,
         ssh::CASES,
         sdk::CASES,

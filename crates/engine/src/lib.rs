@@ -13,6 +13,7 @@ mod logbook;
 mod network;
 mod ops;
 mod sandbox;
+mod secrets;
 mod served;
 mod spec;
 mod supervisor;

@@ -183,6 +183,7 @@ pub(crate) fn settle(options: &Options) -> Result<(Backend, History)> {
     }
     network::config(options)?;
     check_env(&options.env)?;
+    crate::secrets::check(options)?;
     check_rlimits(&options.rlimits)?;
     crate::supervisor::services::in_order(options)?;
     tmpfs(options)?;
@@ -258,6 +259,7 @@ impl Sandbox {
         let mut options = self.record.options.clone();
         network::check_request(&update.options)?;
         network::remove(&mut options, &update)?;
+        crate::secrets::remove(&mut options, &update)?;
         let (name, record, new) = (&self.name, &mut self.record, update.options);
         if new.backend.is_some_and(|it| it != record.backend)
             || new.disk.is_some_and(|it| Some(it) != record.options.disk)
@@ -384,7 +386,9 @@ impl Sandbox {
         env.extend(
             config.env.iter().filter_map(|pair| pair.split_once('=')).map(|(k, v)| (k.into(), v.into())),
         );
-        env.extend(options.env.clone().into_iter().chain(command.env.clone()));
+        env.extend(options.env.clone());
+        crate::secrets::add_variables(options, &mut env);
+        env.extend(command.env.clone());
         if options.guest_history == Some(true) {
             env.entry("PATH".into()).and_modify(|path| *path = format!("{path}:{GUEST_TOOLS}"));
         }

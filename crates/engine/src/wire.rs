@@ -10,7 +10,8 @@ use std::os::fd::AsRawFd;
 use std::path::PathBuf;
 
 use bytes::{Buf, BufMut, Bytes};
-use marcot_api::{Event, Exec, Input, Request, Result};
+use marcot_api::{Event, Exec, Input, Request, Result, Update};
+use marcot_secrets::Resolved;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
@@ -39,9 +40,13 @@ pub(crate) enum Order {
     Evidence,
     /// Replies with the connections that are in no log yet.
     OpenConnections,
+    /// An update, with the values of the secrets that it names.
+    Update(Update, Vec<Resolved>),
+    /// Replies with the values that callers have supplied.
+    HeldSecrets,
     /// The first call on the tether, the socket that a supervisor is born with. If the tether closes
     /// before `Keep`, a disposable sandbox is removed.
-    Boot,
+    Boot(Vec<Resolved>),
     /// The second call on the tether: the sandbox outlives its maker, though it may stay disposable.
     Keep {
         disposable: bool,

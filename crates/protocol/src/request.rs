@@ -86,6 +86,10 @@ pub enum Request {
     },
     /// Answers `Outcome<Vec<(u16, SocketAddr)>>`: the port and the peer of each TCP connection that leads out.
     Connections,
+    /// Answers `Outcome<Option<String>>`: the label of the authority that the guest has been given.
+    Authority,
+    /// Answers `Outcome<bool>`: whether the guest has no authorities of its own, and needs a fallback.
+    Secrets(crate::secrets::Secrets),
     /// Looks up a user, and answers `Outcome<file::Login>`.
     Login(String),
 }

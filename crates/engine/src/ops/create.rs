@@ -5,6 +5,7 @@ use marcot_api::{
     OnIdle, Options, Place, Remove, Request, Result, SandboxInfo, Sandboxes, State, Timestamp,
 };
 use marcot_image::Image;
+use marcot_secrets::Resolved;
 use marcot_store::{Batch, Editor, Hash, Meta, NewNode, Node, NodeId, SandboxRow, TreeId, check_name};
 use tokio::task::JoinSet;
 
@@ -22,6 +23,7 @@ const MAX_FORKS: u32 = 1000;
 #[derive(Clone)]
 pub(super) struct Plan {
     seed: Seed,
+    secrets: Vec<Resolved>,
     options: Options,
     image_name: String,
     config: ImageConfig,
@@ -141,7 +143,7 @@ impl Engine {
 
     /// Makes a sandbox that lasts only as long as the tether.
     pub(super) async fn make(&self, request: Create, events: &Events) -> Result<Tether> {
-        let options = with_default_backend(request.options)?;
+        let mut options = with_default_backend(request.options)?;
         crate::network::check_request(&options)?;
         spec::settle(&options)?;
         let name = request.name.unwrap_or_else(|| format!("box-{}", random_hex::<3>()));
@@ -152,11 +154,14 @@ impl Engine {
             return Err(Error::new(Code::AlreadyExists, format!("there already is a sandbox named {name}"))
                 .hint("choose another name, or use --replace"));
         }
+        let given = std::mem::take(&mut options.secret_values);
         let plan = match (request.image, request.from) {
             (Some(image), None) => {
+                let secrets = self.resolve_secrets(&options, &given, None, events).await?;
                 let events = events.clone();
-                self.blocking(move |engine| engine.plan_from_image(image, request.pull, options, &events))
-                    .await?
+                let plan = self
+                    .blocking(move |engine| engine.plan_from_image(image, request.pull, options, &events));
+                Plan { secrets, ..plan.await? }
             }
             (None, Some(from)) => {
                 let mut parent = self.parent(&from, !request.files, events).await?;
@@ -168,7 +173,8 @@ impl Engine {
                 let Options { cpus, memory, disk, .. } =
                     shape.map(|it| it.record.options).unwrap_or_default();
                 let options = spec::overlay(Options { cpus, memory, disk, ..Options::default() }, options);
-                self.plan_from_node(&parent, options, request.files, events)?
+                let options = Options { secret_values: given, ..options };
+                self.plan_from_node(&parent, options, request.files, events).await?
             }
             _ => return Err(Error::invalid("give either an image or --from")),
         };
@@ -212,7 +218,7 @@ impl Engine {
             }
         }
         let parent = self.parent(&request.reference, !request.files, events).await?;
-        let plan = self.plan_from_node(&parent, request.options, request.files, events)?;
+        let plan = self.plan_from_node(&parent, request.options, request.files, events).await?;
         let mut tethers = self.raise(&Plan { hold: request.hold, ..plan }, names, events).await?;
         let mut sandboxes = Vec::new();
         for tether in &mut tethers {
@@ -263,6 +269,7 @@ impl Engine {
         )?;
         Ok(Plan {
             seed: Seed::Tree(tree),
+            secrets: Vec::new(),
             options,
             image_name: name,
             config: image.config,
@@ -273,7 +280,7 @@ impl Engine {
         })
     }
 
-    pub(super) fn plan_from_node(
+    pub(super) async fn plan_from_node(
         &self,
         parent: &Parent,
         options: Options,
@@ -284,7 +291,11 @@ impl Engine {
         require_runnable(node)?;
         self.require_free(node)?;
         let base = sandbox.as_ref().map(|it| inherited(&it.record, options.backend)).unwrap_or_default();
+        let given = options.secret_values.clone();
         let options = with_default_backend(spec::overlay(base, options))?;
+        // No inherited source is read for a caller who may not have it.
+        self.authorize(&options)?;
+        let secrets = self.resolve_secrets(&options, &given, sandbox.as_ref(), events).await?;
         let mut live = node.machine.is_some() && !files && !stopped;
         if live && options.backend == Some(Backend::Namespace) {
             events.notice(format!(
@@ -300,6 +311,7 @@ impl Engine {
             maker.filter(|it| it.record.image_tree == image_tree).map_or(image.id, |it| it.record.image);
         Ok(Plan {
             seed: Seed::Node { id: node.id, live },
+            secrets,
             options,
             image_name,
             config: image.config,
@@ -335,11 +347,12 @@ impl Engine {
                 && failure.is_none()
                 && let Some((place, (sandbox, lock))) = waiting.next()
             {
-                let (engine, events) = (self.clone(), events.clone());
+                let (engine, events, secrets) = (self.clone(), events.clone(), plan.secrets.clone());
                 let is_fork = matches!(plan.seed, Seed::Node { .. });
                 let workdir = plan.options.workdir.clone().filter(|_| is_fork);
-                booting
-                    .spawn(async move { (place, engine.raise_one(sandbox, lock, workdir, &events).await) });
+                booting.spawn(async move {
+                    (place, engine.raise_one(sandbox, lock, secrets, workdir, &events).await)
+                });
             }
             match booting.join_next().await.transpose().map_err(Error::internal)? {
                 Some((place, Ok(tether))) => tethers.push((place, tether)),
@@ -361,12 +374,13 @@ impl Engine {
         &self,
         sandbox: Sandbox,
         lock: Lock,
+        secrets: Vec<Resolved>,
         workdir: Option<String>,
         events: &Events,
     ) -> Result<Tether> {
         let (name, tree) =
             (sandbox.name.clone(), self.store()?.read(|catalog| catalog.node(sandbox.head))?.tree);
-        let tether = self.boot(sandbox, lock, events).await?;
+        let tether = self.boot(sandbox, lock, secrets, events).await?;
         if let Some(dir) = workdir
             && self.store()?.lookup(tree, &self.store()?.resolve(tree, dir.as_bytes(), true)?)?.is_none()
         {

@@ -17,6 +17,7 @@ mod output;
 mod posix;
 mod process;
 mod quarantine;
+mod secrets;
 mod serve;
 pub(crate) mod services;
 mod sync;
@@ -57,6 +58,7 @@ struct Supervisor {
     jobs: Jobs,
     network: network::Network,
     presence: Presence,
+    secrets: secrets::Secrets,
     started: Instant,
     /// The guest runs for one order only, and the sandbox counts as stopped.
     visiting: bool,
@@ -85,6 +87,7 @@ impl Supervisor {
             lock: Some(lock).into(),
             guest: Mutex::default(),
             presence: Presence::new(),
+            secrets: Default::default(),
             started: Instant::now(),
             visiting,
             published: Notify::new(),

@@ -87,7 +87,8 @@ fn supervise(args: &[OsString]) -> Result<()> {
                 supervisor.until_ended().await;
                 Ok(())
             }
-            (Ok(supervisor), _) => supervisor.live(tether).await,
+            (Ok(supervisor), Order::Boot(secrets)) => supervisor.live(tether, secrets).await,
+            (_, other) => Err(Error::internal(format_args!("{other:?} is out of place"))),
         }
     });
     runtime.shutdown_background();
@@ -95,10 +96,15 @@ fn supervise(args: &[OsString]) -> Result<()> {
 }
 
 impl Supervisor {
-    async fn live(self: Arc<Self>, mut tether: Connection) -> Result<()> {
+    async fn live(
+        self: Arc<Self>,
+        mut tether: Connection,
+        secrets: Vec<marcot_secrets::Resolved>,
+    ) -> Result<()> {
         // Clients that come early wait in the socket's backlog.
         let listener = self.listen();
         let (this, ready) = (self.clone(), listener.as_ref().map(drop).map_err(Error::clone));
+        let ready = ready.and_then(|()| self.take_secrets(secrets));
         let boot = |io: crate::Io| async move { json(this.boot(ready, &io.events).await.map(|()| Done {})) };
         relay(&mut tether.writer, boot).await;
         let listener = listener?;

@@ -86,6 +86,8 @@ impl Supervisor {
             Order::Capture { machine } => return json(self.capture_for_fork(machine).await),
             Order::Evidence => return json(self.capture_evidence().await),
             Order::OpenConnections => return json(Ok(self.network.gateway.open_connections())),
+            Order::Update(it, secrets) => return json(self.update_with_secrets(it, secrets).await),
+            Order::HeldSecrets => return json(Ok(self.secrets.held())),
             other => return Err(Error::internal(format_args!("{other:?} is out of place"))),
         };
         let done = |()| Done {};
@@ -100,7 +102,7 @@ impl Supervisor {
             R::Remove(it) => json(self.end_for(Ending::Remove { purge: it.purge }, &io.events).await),
             R::Pause(_) => json(self.pause().await),
             R::Resume(_) => json(self.resume().await),
-            R::Update(it) => json(self.update(it)),
+            R::Update(it) => json(self.update_with_secrets(it, Vec::new()).await),
             R::Quarantine(it) => json(self.quarantine(it.reason, &io.events).await.map(done)),
             R::ListPorts(_) => json(Ok(marcot_api::Ports { ports: self.network.gateway.ports() })),
             R::Wait(_) => json(self.wait(&io).await),
@@ -134,7 +136,7 @@ impl Supervisor {
         self.end_for(Ending::Stop { signal: None, grace: None, reason: None }, &events).await.and(reply)
     }
 
-    fn update(&self, update: Update) -> Result<SandboxInfo> {
+    pub(super) fn update(&self, update: Update) -> Result<SandboxInfo> {
         let before = self.sandbox().clone();
         let mut sandbox = before.clone();
         sandbox.update(update)?;
