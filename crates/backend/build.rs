@@ -14,6 +14,8 @@ fn main() {
         println!("cargo::rerun-if-changed={}", workspace.join(input).display());
     }
 
+    link_libcap_ng_statically();
+
     // OUT_DIR is TARGET/PROFILE/build/PACKAGE/out. All profiles, and clippy, share one build of the agent.
     let out = PathBuf::from(var("OUT_DIR"));
     let target_dir = out.ancestors().nth(4).unwrap_or(&out).join("guest");
@@ -31,4 +33,18 @@ fn main() {
 
     let agent = target_dir.join(target).join("agent/examples/marcot-agent");
     std::fs::copy(agent, out.join("agent")).expect("cannot copy the agent");
+}
+
+/// virtiofsd asks for the shared library. Where there is a static one, the linker then has no use for that.
+fn link_libcap_ng_statically() {
+    let compiler = env::var("RUSTC_LINKER").unwrap_or("cc".into());
+    let found = Command::new(compiler).arg("-print-file-name=libcap-ng.a").output();
+    let archive = PathBuf::from(found.map_or(String::new(), |it| String::from_utf8_lossy(&it.stdout).trim().into()));
+    if let Some(dir) = archive.parent().filter(|dir| dir.is_absolute()) {
+        let own = PathBuf::from(var("OUT_DIR"));
+        // A search path with all of the system's libraries in it could change what other crates get.
+        std::fs::copy(dir.join("libcap-ng.a"), own.join("libmarcot-cap-ng.a")).expect("cannot copy libcap-ng");
+        println!("cargo::rustc-link-search=native={}", own.display());
+        println!("cargo::rustc-link-lib=static:+whole-archive=marcot-cap-ng");
+    }
 }

@@ -10,6 +10,7 @@ mod file;
 mod guest;
 mod init;
 mod job;
+mod mounts;
 mod paths;
 mod server;
 mod setup;

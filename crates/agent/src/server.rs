@@ -118,6 +118,6 @@ impl Server {
     async fn power_off(&self, machine: &Machine) -> Outcome<()> {
         // A process that cannot be killed is no reason to lose what the others wrote.
         tolerate(self.jobs.end_all(libc::SIGKILL, Duration::ZERO).await);
-        machine.root().map_or(Ok(()), |root| root.seal())
+        self.identity.mounts.seal().and(machine.root().map_or(Ok(()), |root| root.seal()))
     }
 }

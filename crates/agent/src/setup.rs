@@ -1,20 +1,18 @@
 //! Gives the guest its identity, after a start and after every restore.
 
 use std::cell::RefCell;
-use std::ffi::CString;
 use std::fs::File;
 use std::io::{self, Write};
 use std::time::Duration;
 
 use marcot_protocol::job::{Exit, Spawn};
-use marcot_protocol::{ByteString, Cause, Failure, Outcome, Setup, Tmpfs};
+use marcot_protocol::{ByteString, Outcome, Setup};
 use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, ResolveFlags};
-use rustix::mount::MountFlags;
 use tokio::time::Instant;
 
 use crate::failure::{Context, log, tolerate};
-use crate::guest::guest;
 use crate::job::{DEFAULT_PATH, Jobs};
+use crate::mounts::Mounts;
 use crate::paths::{self, shown};
 
 const HOOKS: &str = "/etc/marcot/after-restore.d";
@@ -28,7 +26,7 @@ const HOSTS_LIMIT: u64 = 16 << 20;
 pub struct Identity {
     /// The hostname and the machine id.
     names: RefCell<Option<(String, String)>>,
-    mounted: RefCell<Vec<String>>,
+    pub mounts: Mounts,
 }
 
 impl Identity {
@@ -41,17 +39,7 @@ impl Identity {
         rustix::system::sethostname(setup.hostname.as_bytes())
             .context(format_args!("setting the hostname to {:?}", setup.hostname))?;
         self.write_names(&setup.hostname, &setup.machine_id);
-        let mut mounted = self.mounted.borrow_mut();
-        // Parents first, or they would cover what is below them.
-        let mut wanted: Vec<_> = setup.tmpfs.iter().collect();
-        wanted.sort_by_key(|tmpfs| tmpfs.path.len());
-        for tmpfs in wanted {
-            if !mounted.contains(&tmpfs.path) {
-                mount_tmpfs(tmpfs)?;
-                mounted.push(tmpfs.path.clone());
-            }
-        }
-        Ok(())
+        self.mounts.apply(setup)
     }
 
     /// A guest works without these files, so whatever its user has done to `/etc` or the disk is no failure.
@@ -122,23 +110,6 @@ fn replace(etc: &File, name: &str, content: &str) -> io::Result<()> {
     let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
     File::from(rustix::fs::openat(etc, name, flags, Mode::from_raw_mode(0o644))?)
         .write_all(content.as_bytes())
-}
-
-fn mount_tmpfs(tmpfs: &Tmpfs) -> Outcome<()> {
-    let what = format!("mounting a tmpfs on {}", tmpfs.path);
-    let target = paths::make_dirs(tmpfs.path.as_bytes()).context(&what)?;
-    let (stat, root) = (rustix::fs::fstat(&target).context(&what)?, rustix::fs::stat("/").context(&what)?);
-    if stat.st_dev == guest().proc_device || (stat.st_dev, stat.st_ino) == (root.st_dev, root.st_ino) {
-        return Err(Failure::new(
-            Cause::Invalid,
-            format!("{what}: it would cover the root or a part of /proc"),
-        ));
-    }
-    let size = tmpfs.size.map(|size| format!(",size={size}")).unwrap_or_default();
-    let options = CString::new(format!("mode=1777{size}")).context(&what)?;
-    let target = paths::by_descriptor(&target);
-    rustix::mount::mount("tmpfs", target, "tmpfs", MountFlags::NOSUID | MountFlags::NODEV, &*options)
-        .context(&what)
 }
 
 /// Runs the executables that want to know of a restore. The workloads run by then, so a hook can talk to them.

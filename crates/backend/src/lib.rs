@@ -2,6 +2,7 @@
 
 pub mod agent;
 pub mod cache;
+pub mod mounts;
 pub mod namespace;
 pub mod vm;
 
@@ -59,9 +60,10 @@ pub struct Launch {
     pub tree: TreeId,
     pub start: Start,
     pub limits: Limits,
+    pub mounts: mounts::Mounts,
     /// `None` keeps no change journal.
     pub track: Option<Track>,
-    /// The backend fills in the clock, the entropy and `restored`.
+    /// The backend fills in the clock, the entropy, `restored` and `mounts`.
     pub setup: Setup,
     pub console: Console,
     pub report: Reporter,

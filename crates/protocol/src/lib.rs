@@ -7,6 +7,7 @@
 //! changes: a new version appends enum variants and raises [`VERSION`], and the host sends them only to an
 //! agent that has announced that version.
 
+pub mod attach;
 pub mod edit;
 pub mod file;
 mod frame;

@@ -138,6 +138,8 @@ pub struct Setup {
     pub pids: Option<u32>,
     /// The guest goes on from saved processes: thaw them, and run the hooks for a restore.
     pub restored: bool,
+    /// Mounted unless they already are. Any other that saved memory holds is unmounted.
+    pub mounts: Vec<crate::attach::Attachment>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -20,7 +20,7 @@ const WORK: &str = "/writable/work";
 const MERGED: &str = "/merged";
 
 const BLKFLSBUF: libc::Ioctl = libc::_IO(0x12, 97);
-const FIFREEZE: libc::Ioctl = libc::_IOWR::<libc::c_int>(b'X' as u32, 119);
+pub const FIFREEZE: libc::Ioctl = libc::_IOWR::<libc::c_int>(b'X' as u32, 119);
 
 /// Device nodes by serial number.
 pub struct Disks(BTreeMap<String, String>);
@@ -34,19 +34,25 @@ impl Disks {
         Disks(disks.collect())
     }
 
-    fn mount(&self, disk: Disk, kind: &str, flags: MountFlags, options: &str) -> Outcome<()> {
-        let serial = disk.serial();
-        let device = self.0.get(serial).ok_or_else(|| {
+    pub fn device(&self, serial: &str) -> Outcome<&str> {
+        self.0.get(serial).map(String::as_str).ok_or_else(|| {
             Failure::new(
                 Cause::System,
                 format!("no disk has the serial {serial}; the kernel needs virtio_blk"),
             )
-        })?;
-        // What the kernel read before this machine was saved came from another disk.
+        })
+    }
+
+    /// The device, without what the kernel read of another disk before this machine was saved.
+    pub fn fresh(&self, serial: &str) -> Outcome<&str> {
+        let device = self.device(serial)?;
         let file = File::open(device).context(device)?;
         // SAFETY: this request takes no argument.
-        checked(unsafe { libc::ioctl(file.as_raw_fd(), BLKFLSBUF, 0) }).context(device)?;
-        mount(device, &format!("/{serial}"), kind, flags, options)
+        checked(unsafe { libc::ioctl(file.as_raw_fd(), BLKFLSBUF, 0) }).context(device).map(|_| device)
+    }
+
+    fn mount(&self, disk: Disk, kind: &str, flags: MountFlags, options: &str) -> Outcome<()> {
+        mount(self.fresh(disk.serial())?, &format!("/{}", disk.serial()), kind, flags, options)
     }
 }
 

@@ -75,12 +75,12 @@ pub fn take(image: &Path) -> io::Result<File> {
     Ok(file)
 }
 
-pub fn attach(image: &Path, at: &Path) -> Result<()> {
-    let file = take(image)?;
+/// A loop device that shows `file` until it is closed and unmounted.
+pub fn device(file: &File) -> io::Result<fs_err::File> {
     let config =
         LoopConfig { fd: file.as_raw_fd(), before: [0; 14], flags: LO_FLAGS_AUTOCLEAR, after: [0; 60] };
     // Another process may take the free device first.
-    let device = patiently(ErrorKind::ResourceBusy, || {
+    patiently(ErrorKind::ResourceBusy, || {
         let control = fs_err::File::open(LOOP_CONTROL)?;
         // SAFETY: this request takes no argument.
         let number = unsafe { libc::ioctl(control.as_raw_fd(), LOOP_CTL_GET_FREE) };
@@ -90,7 +90,10 @@ pub fn attach(image: &Path, at: &Path) -> Result<()> {
         checked(unsafe { libc::ioctl(device.as_raw_fd(), LOOP_CONFIGURE, &config) })?;
         Ok(device)
     })
-    .map_err(unenforceable)?;
+}
+
+pub fn attach(image: &Path, at: &Path) -> Result<()> {
+    let device = device(&take(image)?).map_err(unenforceable)?;
     mount(device.path(), at, "ext4", MountFlags::NODEV, c"discard,noinit_itable,nobarrier")
         .map_err(unenforceable)
 }

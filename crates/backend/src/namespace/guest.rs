@@ -101,6 +101,7 @@ impl Guest {
     pub async fn launch(host: &Host, ids: &'static Ids, launch: Launch) -> Result<Guest> {
         let mut setup = launch.setup.clone();
         (setup.pids, setup.restored) = (launch.limits.pids.or(setup.pids), false);
+        setup.mounts = super::mounts::attachments(&launch.mounts);
         let (dir, owner, bounded) = (launch.dir.clone(), launch.owner.clone(), launch.limits.disk.is_some());
         let ((started, parts), (end, ended)) = (oneshot::channel(), watch::channel(None));
         let (their_host, (plugged, link)) = (host.clone(), oneshot::channel());

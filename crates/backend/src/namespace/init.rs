@@ -182,6 +182,7 @@ impl Plan {
         step("mount /proc", fresh(c"proc", c"proc", INERT, c""))?;
         step("mount /sys", fresh(c"sysfs", c"sys", INERT | MountFlags::RDONLY, c""))?;
         step("mount /run", fresh(c"tmpfs", c"run", no_devices, &self.run))?;
+        step("bring in the mounts", super::mounts::bring_stage())?;
         step("mount /dev", fresh(c"tmpfs", c"dev", no_devices, c"mode=755,size=1m"))?;
         step("mount /dev/pts", make(c"devpts", c"dev/pts", no_programs, self.terminals))?;
         step("mount /dev/shm", make(c"tmpfs", c"dev/shm", no_devices, &self.shm))?;

@@ -16,6 +16,7 @@ use super::history::Files;
 use super::ids::Ids;
 use super::layer::Layer;
 use super::lower::Directories;
+use super::mounts::{self, Staged};
 use super::process::{Child, Init};
 use super::userns::refused;
 use super::{disk, own_mounts};
@@ -60,7 +61,7 @@ pub fn keep(
     }
 }
 
-fn start(host: &Host, ids: &'static Ids, launch: &Launch) -> Result<(Parts, Child, Layer)> {
+fn start(host: &Host, ids: &'static Ids, launch: &Launch) -> Result<(Parts, Child, (Layer, Staged))> {
     fs_err::create_dir_all(&launch.dir)?;
     cgroup::release(&launch.dir)?;
     // A limit is refused before an earlier layer is discarded.
@@ -73,12 +74,13 @@ fn start(host: &Host, ids: &'static Ids, launch: &Launch) -> Result<(Parts, Chil
     // The lease covers the time until the lower trees are pinned.
     let _lease = host.store.begin()?;
     let directories = Directories { host, ids, report: &launch.report };
+    let staged = mounts::stage(&directories, launch)?;
     let layer = match launch.start {
         Start::Fresh => Layer::create(&directories, launch)?,
         _ => Layer::reopen(&directories, launch)?,
     };
     match run(&directories, launch, &layer, cgroups) {
-        Ok((parts, child)) => Ok((parts, child, layer)),
+        Ok((parts, child)) => Ok((parts, child, (layer, staged))),
         Err(error) => {
             layer.abandon();
             Err(error)
@@ -98,6 +100,7 @@ fn run(
     let (mut child, channel) = Child::spawn(ids, launch.limits.memory, place.as_fd())?;
     cgroups.admit(child.init.pid)?;
     let overlay = layer.mount(directories)?;
+    mounts::open_the_way(launch, &layer.path)?;
     child.enter_root()?;
     if launch.start == Start::Fresh {
         store.write(|catalog| catalog.pin(&launch.owner, PIN, &[lower.base.0, lower.tree.0]))?;

@@ -13,6 +13,7 @@ mod keeper;
 mod layer;
 mod link;
 mod lower;
+mod mounts;
 mod process;
 mod seccomp;
 #[cfg(test)]

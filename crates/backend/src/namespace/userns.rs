@@ -70,7 +70,7 @@ pub fn with_power(ids: &Ids, job: impl FnOnce() -> Result<(), Errno>) -> Result<
 }
 
 /// Runs `job` in a child, whose exit status is its errno, with a socket between the two.
-fn fork(job: impl FnOnce(&mut UnixStream) -> Result<(), Errno>) -> io::Result<(Pid, UnixStream)> {
+pub fn fork(job: impl FnOnce(&mut UnixStream) -> Result<(), Errno>) -> io::Result<(Pid, UnixStream)> {
     let (ours, mut theirs) = UnixStream::pair()?;
     // SAFETY: the child never returns, and jobs allocate only where the parent has one thread.
     match unsafe { libc::fork() } {
@@ -85,7 +85,7 @@ fn fork(job: impl FnOnce(&mut UnixStream) -> Result<(), Errno>) -> io::Result<(P
     }
 }
 
-fn wait(child: Pid) -> Result<(), Errno> {
+pub fn wait(child: Pid) -> Result<(), Errno> {
     match retry_on_intr(|| waitpid(Some(child), WaitOptions::empty()))?.and_then(|(_, end)| end.exit_status())
     {
         Some(0) => Ok(()),

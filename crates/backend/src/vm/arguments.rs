@@ -1,11 +1,13 @@
 //! QEMU's command line and the kernel's. They hold only constants and numbers, never a path or a text from outside.
 
+use marcot_protocol::attach::STAGE_TAG;
+
 use super::jail::RAM_FILE;
 use super::platform::Accelerator;
 use super::state::{DISK_SIZE, Description};
 
 /// Slots for disks that a later guest of the same template may be given.
-const SPARE_DISKS: usize = 2;
+pub const SPARE_DISKS: usize = 2;
 /// The translation cache, in MiB. It is private to each QEMU.
 const TRANSLATION_CACHE: u32 = 64;
 /// Where QEMU finds the file for device state.
@@ -19,7 +21,9 @@ pub struct Descriptors {
     pub network: usize,
     pub devices: usize,
     /// Serial number, descriptor, and whether it is writable.
-    pub disks: Vec<(&'static str, usize, bool)>,
+    pub disks: Vec<(String, usize, bool)>,
+    /// The server of the live mounts, which has to share the guest's memory.
+    pub share: Option<usize>,
     /// Where device state comes from. Without it, QEMU boots the files `kernel` and `initramfs`.
     pub incoming: Option<usize>,
 }
@@ -31,12 +35,16 @@ pub fn qemu(machine: &Description, descriptors: &Descriptors) -> Vec<String> {
         Accelerator::Kvm => "-accel kvm -cpu host".into(),
         Accelerator::Tcg => format!("-accel tcg,tb-size={TRANSLATION_CACHE} -cpu max,la57=off"),
     };
+    let backend = match descriptors.share {
+        None => format!("memory-backend-file,mem-path=/{ram},share=off"),
+        Some(_) => "memory-backend-memfd,share=on".into(),
+    };
     let mut line = format!(
         "-nodefaults -no-user-config -display none -no-reboot
          -sandbox on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny
          -machine microvm,acpi=on,pit=on,pic=on,rtc=on,memory-backend=ram,mem-merge=off,suppress-vmdesc=on
          -global migration.send-configuration=off {processor} -smp {cpus} -m {memory}M
-         -object memory-backend-file,id=ram,size={memory}M,mem-path=/{ram},share=off
+         -object {backend},id=ram,size={memory}M
          -chardev socket,id=monitor,fd={monitor} -mon chardev=monitor,mode=control
          -chardev socket,id=serial,fd={serial} -serial chardev:serial
          -add-fd fd={devices},set=1
@@ -49,18 +57,30 @@ pub fn qemu(machine: &Description, descriptors: &Descriptors) -> Vec<String> {
         (serial.to_string(), format!("nbd,server.type=fd,server.str={socket},{access}"))
     });
     let spare = (0..SPARE_DISKS)
-        .map(|slot| (format!("spare{slot}"), format!("null-co,size={DISK_SIZE},read-zeroes=on")));
+        .map(|slot| (format!("spare{slot}"), format!("null-co,size={DISK_SIZE},read-zeroes=on")))
+        .filter(|(spare, _)| descriptors.disks.iter().all(|(serial, ..)| serial != spare));
     for (serial, driver) in served.chain(spare) {
         line += &format!(
             " -blockdev node-name={serial},driver={driver} -device virtio-blk-device,drive={serial},serial={serial},\
              logical_block_size=4096,physical_block_size=4096,write-cache=off,werror=report,rerror=report"
         );
     }
+    if let Some(share) = descriptors.share {
+        line += &format!(
+            " -global virtio-mmio.force-legacy=false -chardev socket,id=share,fd={share}
+              -device vhost-user-fs-device,chardev=share,tag={STAGE_TAG},queue-size=1024"
+        );
+    }
     let mut arguments: Vec<String> = line.split_whitespace().map(String::from).collect();
     match descriptors.incoming {
         Some(incoming) => arguments.extend(["-incoming".into(), format!("fd:{incoming}")]),
         None => {
-            let line = format!("{} tsc_early_khz={}", kernel(machine.accelerator), machine.tsc_khz);
+            let mut line = format!("{} tsc_early_khz={}", kernel(machine.accelerator), machine.tsc_khz);
+            if descriptors.share.is_some() && machine.accelerator == Accelerator::Tcg {
+                // QEMU does not see the file server's writes, and would run what it had translated of a page's
+                // earlier content. It does see the kernel clear the page.
+                line += " init_on_alloc=1";
+            }
             arguments
                 .extend(["-kernel", "/kernel", "-initrd", "/initramfs", "-append", &line].map(String::from));
         }

@@ -88,6 +88,14 @@ impl Attached {
         }
     }
 
+    pub fn require_driver(&self, kernel: &marcot_kernel::Kernel) -> Result<()> {
+        if self.share.is_none() || kernel.has_driver("virtiofs")? {
+            return Ok(());
+        }
+        Err(Error::new(Code::Unsupported, format!("live mounts need virtio-fs, which Linux {} lacks", kernel.release))
+            .hint("use the distribution's kernel: `marcot kernel install --package`"))
+    }
+
     /// Whether the guest may hold writes that have to outlive it.
     pub fn takes_writes(&self) -> bool {
         let shared = self.share.iter().flat_map(|share| &share.binds).any(|bind| !bind.read_only);

@@ -14,6 +14,7 @@ use marcot_store::{Batch, Hash, Store};
 use rustix::fs::{FallocateFlags, SeekFrom};
 use rustix::io::Errno;
 
+use super::attached::Attached;
 use super::lock;
 use super::nbd::Device;
 use super::pages::{PAGE, PAGE_BYTES, PageMap, Writer, ZEROS};
@@ -29,6 +30,7 @@ pub struct Disks {
     image: Arc<Lower>,
     delta: Arc<Lower>,
     pub writable: Arc<Writable>,
+    pub attached: Attached,
 }
 
 impl Disks {
@@ -41,15 +43,18 @@ impl Disks {
             image: lower(root.map(|root| root.image)),
             delta: lower(root.and_then(|root| root.delta)),
             writable: Arc::new(Writable::open(store, base, file)?),
+            attached: Attached::default(),
         })
     }
 
-    pub fn devices(&self) -> [(Disk, Arc<dyn Device>); 3] {
-        [
+    /// By serial number.
+    pub fn devices(&self) -> impl Iterator<Item = (String, Arc<dyn Device>)> {
+        let own: [(_, Arc<dyn Device>); 3] = [
             (Disk::Image, self.image.clone()),
             (Disk::Delta, self.delta.clone()),
             (Disk::Writable, self.writable.clone()),
-        ]
+        ];
+        own.map(|(disk, device)| (disk.serial().into(), device)).into_iter().chain(self.attached.disks.clone())
     }
 }
 

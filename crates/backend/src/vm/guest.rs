@@ -280,6 +280,9 @@ impl Guest {
     }
 
     pub fn checkpoint(&mut self, batch: &Batch) -> Result<(Hash, State)> {
+        if let Some(why) = self.wiring.disks.attached.obstacle() {
+            return Err(Error::new(Code::Unsupported, format!("cannot save the machine: {why}")));
+        }
         let last = self.take_saved(batch)?.map(|(_, state)| state);
         let mut ram = Writer::new(batch, last.as_ref().map_or(self.ram.flat.map, |last| last.ram));
         let last_disk = last.and_then(|last| last.root).map(|root| root.writable);

@@ -18,6 +18,8 @@ pub struct Vm {
     store: Store,
     life: Life,
     lower: Option<TreeId>,
+    /// It has mounts to write out, even if its layer is discarded.
+    writes_through: bool,
     /// What stops the guest takes its turn here. Once begun, it runs to its end even if its caller has left.
     parts: Arc<Mutex<(Guest, Layer)>>,
 }
@@ -25,7 +27,8 @@ pub struct Vm {
 impl Vm {
     pub fn new(store: Store, guest: Guest, layer: Layer) -> Vm {
         let (life, lower) = (guest.life.clone(), guest.wiring.disks.root.map(|root| root.lower));
-        Vm { store, life, lower, parts: Arc::new(Mutex::new((guest, layer))) }
+        let writes_through = guest.wiring.disks.attached.takes_writes();
+        Vm { store, life, lower, writes_through, parts: Arc::new(Mutex::new((guest, layer))) }
     }
 
     async fn with<T: Send + 'static>(
@@ -131,13 +134,15 @@ impl Machine for Vm {
     }
 
     async fn shut_down(&self, keep: bool) -> Result<()> {
-        if !keep {
+        let gently = keep || self.writes_through;
+        if !gently {
             self.life.qemu().kill("the guest was shut down");
         }
         self.with(move |guest, layer, store| {
-            let clean = keep.then(|| guest.power_off());
+            let clean = gently.then(|| guest.power_off());
             guest.end();
-            let Some(clean) = clean else { return layer.discard(store) };
+            guest.wiring.disks.attached.sync()?;
+            let Some(clean) = clean.filter(|_| keep) else { return layer.discard(store) };
             let lost = "the guest did not power off, so its layer may lack its last writes";
             clean.map_err(|error| Error::new(Code::GuestFailed, error.message).context(lost))?;
             layer.keep(store, &guest.wiring.disks)

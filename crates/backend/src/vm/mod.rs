@@ -3,10 +3,12 @@
 //! Everything below [`machine`] blocks, and runs on tokio's blocking threads.
 
 mod arguments;
+mod attached;
 #[doc(hidden)]
 pub mod baseline;
 mod checks;
 mod disk;
+mod file_server;
 mod flat;
 mod guest;
 mod jail;
@@ -18,6 +20,7 @@ mod pages;
 mod platform;
 mod qemu;
 mod ram;
+mod share;
 mod start;
 mod state;
 #[cfg(all(test, target_arch = "x86_64"))]
@@ -28,10 +31,14 @@ use std::time::Duration;
 
 use marcot_api::{Error, Result};
 
+pub use self::arguments::SPARE_DISKS;
+pub(crate) use self::attached::format_disk;
 pub(crate) use self::checks::checks;
+pub use self::file_server::serve_files;
+pub use self::share::SERVE_FILES;
 pub(crate) use self::layer::remains;
 pub use self::start::release_templates;
-pub use self::state::DEFAULT_MEMORY;
+pub use self::state::{DEFAULT_DISK, DEFAULT_MEMORY, DISK_SIZE, MIN_DISK};
 use crate::{Console, Host, Launch, Machine};
 
 /// How long a guest or QEMU may take over what it does in a moment on an idle host.

@@ -92,17 +92,20 @@ impl Qemu {
         let mut disks = Vec::new();
         for (disk, device) in wiring.disks.devices() {
             let ((socket, number), console) = (connect()?, wiring.console.clone());
-            disks.push((disk.serial(), number, device.is_writable()));
-            thread::Builder::new().name(disk.serial().into()).spawn(move || {
+            disks.push((disk.clone(), number, device.is_writable()));
+            thread::Builder::new().name(disk.clone()).spawn(move || {
                 let mut shown = 0..SHOWN_ERRORS;
                 nbd::serve(&socket, &*device, &mut |error| {
                     if shown.next().is_some() {
-                        console(format!("marcot: the {} disk: {error}\n", disk.serial()).as_bytes());
+                        console(format!("marcot: the {disk} disk: {error}\n").as_bytes());
                     }
                 })
             })?;
         }
+        let share = wiring.disks.attached.share.as_ref().map(|share| share.serve(wiring.console.clone()));
+        let (share, mourner) = share.transpose()?.unzip();
         let numbers = Descriptors {
+            share: share.map(|socket| pass(socket.into())),
             monitor: monitor.1,
             serial: serial.1,
             channel,
@@ -139,6 +142,9 @@ impl Qemu {
             }
         })?;
         let shared = told.recv().map_err(Error::internal)??;
+        if let Some((mourner, shared)) = mourner.zip(Some(shared.clone())) {
+            let _ = mourner.send(Box::new(move |how| shared.kill(how)));
+        }
         let (answers, network) = (Mutex::new(answers), Mutex::new(Some(network.0)));
         Ok(Qemu { shared, monitor, answers, devices: (ours, theirs), incoming, network })
     }

@@ -12,6 +12,7 @@ use marcot_protocol::job::Spawn;
 use marcot_protocol::{Mount, Request, Setup, Track};
 use marcot_store::{Batch, Hash, TreeId};
 
+use super::attached::Attached;
 use super::disk::Disks;
 use super::flat::Flat;
 use super::guest::{Context, Guest};
@@ -60,7 +61,7 @@ pub fn launch(host: &Host, launch: &Launch) -> Result<Vm> {
     };
     let (restored, pids) =
         (matches!(launch.start, Start::Machine(_)), launch.setup.pids.or(launch.limits.pids));
-    guest.set_up(Setup { restored, pids, ..launch.setup.clone() })?;
+    guest.set_up(Setup { restored, pids, mounts: starter.attached.attachments.clone(), ..launch.setup.clone() })?;
     layer.adopt(&starter.batch, &[guest.needs(), templates].concat())?;
     Ok(Vm::new(host.store.clone(), guest, layer))
 }
@@ -73,6 +74,7 @@ pub struct Starter<'a> {
     launch: &'a Launch,
     /// Keeps all that is looked up until it is pinned.
     pub batch: Batch,
+    attached: Attached,
     boot_failed: Cell<bool>,
 }
 
@@ -81,7 +83,8 @@ impl<'a> Starter<'a> {
         let platform = Arc::new(Platform::get(&host.cache)?);
         fs_err::create_dir_all(&launch.dir)?;
         let context = Context { host: host.clone(), platform, console: launch.console.clone() };
-        Ok(Starter { context, launch, batch: host.store.begin()?, boot_failed: Cell::new(false) })
+        let batch = host.store.begin()?;
+        Ok(Starter { context, launch, attached: Attached::open(&batch, launch)?, batch, boot_failed: Cell::new(false) })
     }
 
     /// Runs `start` under KVM, or under emulation if KVM is missing or turns out not to work.
@@ -115,6 +118,7 @@ impl<'a> Starter<'a> {
     pub fn usable(&self, hash: Hash) -> Result<(State, Root)> {
         let state = State::load(&self.batch, hash)?;
         let obstacle = state.machine.obstacle(&self.context.platform, Accelerator::forced()?);
+        let obstacle = obstacle.or(self.attached.obstacle().map(String::from));
         if let Some(why) = obstacle.or(state.contradiction(self.launch.limits)?) {
             return Err(unusable(why));
         }
@@ -136,6 +140,8 @@ impl<'a> Starter<'a> {
         let Launch { dir, owner, image, tree, start, limits, .. } = self.launch;
         let (size, kernel) = (disk_size(limits.disk)?, self.kernel()?);
         let templates = std::env::var_os("MARCOT_VM_TEMPLATES").is_none_or(|value| value != "off");
+        let templates = templates && self.attached.is_standard();
+        self.attached.require_driver(&kernel)?;
         if templates && *start == Start::Fresh && tree == image {
             let (hash, state) = self.image_template(machine, &kernel)?;
             let (layer, disks) =
@@ -147,7 +153,7 @@ impl<'a> Starter<'a> {
         }
 
         let (layer, disks) = match start {
-            Start::Layer => Layer::reopen(&self.batch, dir, owner)?,
+            Start::Layer => self.attach(Layer::reopen(&self.batch, dir, owner)?),
             _ => self.new_layer(self.root(*tree, size)?)?,
         };
         let has = disks.root.map_or(size, |root| root.writable.bytes());
@@ -174,7 +180,13 @@ impl<'a> Starter<'a> {
     }
 
     fn new_layer(&self, root: Root) -> Result<(Layer, Disks)> {
-        Layer::create(&self.batch, &self.launch.dir, &self.launch.owner, root)
+        Layer::create(&self.batch, &self.launch.dir, &self.launch.owner, root).map(|new| self.attach(new))
+    }
+
+    /// Only a sandbox's own guest gets its mounts, and never a template.
+    fn attach(&self, (layer, mut disks): (Layer, Disks)) -> (Layer, Disks) {
+        disks.attached = self.attached.clone();
+        (layer, disks)
     }
 
     /// Disks whose writes go to a file without a name.

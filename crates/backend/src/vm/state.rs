@@ -17,8 +17,8 @@ pub const DEFAULT_MEMORY: u64 = 512 * MIB;
 const MIN_MEMORY: u64 = 128 * MIB;
 const MAX_MEMORY: u64 = 1 << 40;
 const MAX_CPUS: u8 = 255;
-const DEFAULT_DISK: u64 = 16 << 30;
-const MIN_DISK: u64 = 16 * MIB;
+pub const DEFAULT_DISK: u64 = 16 << 30;
+pub const MIN_DISK: u64 = 16 * MIB;
 /// The size that every disk seems to have, since that cannot change across a restore.
 pub const DISK_SIZE: u64 = 4 << 40;
 /// How far, in parts per million, a saved guest's clock may run fast or slow on this host.

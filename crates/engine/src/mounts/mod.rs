@@ -18,8 +18,6 @@ use crate::{Engine, spec};
 const RESERVED: [&str; 4] = ["/proc", "/sys", "/dev", "/run/marcot"];
 /// The part of the home that may be mounted.
 const WORKTREES: &str = "worktrees";
-/// How many disks a VM has room for in its saved state.
-const SAVED_DISKS: usize = 2;
 
 /// The mounts of options that have been checked.
 pub(crate) fn of(options: &Options) -> impl Iterator<Item = Mount> {
@@ -68,7 +66,7 @@ pub(crate) fn against_machine_state(options: &Options) -> Option<&'static str> {
     match () {
         () if of(options).any(|it| is_live(&it)) => Some("a live mount"),
         () if of(options).any(|it| !it.read_only) => Some("a writable volume"),
-        () => (disks > SAVED_DISKS).then_some("more than two disks for volumes and assets"),
+        () => (disks > marcot_backend::vm::SPARE_DISKS).then_some("more than two disks for volumes and assets"),
     }
 }
 
