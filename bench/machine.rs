@@ -49,6 +49,7 @@ impl Baseline<'_> {
             tree: self.node.tree,
             start: Start::Machine(self.node.machine.unwrap()),
             limits: Limits::default(),
+            mounts: Default::default(),
             track: Some(Track::default()),
             setup: Setup::default(),
             console: Arc::new(|_| {}),

@@ -39,11 +39,13 @@ fn main() {
 fn link_libcap_ng_statically() {
     let compiler = env::var("RUSTC_LINKER").unwrap_or("cc".into());
     let found = Command::new(compiler).arg("-print-file-name=libcap-ng.a").output();
-    let archive = PathBuf::from(found.map_or(String::new(), |it| String::from_utf8_lossy(&it.stdout).trim().into()));
+    let archive =
+        PathBuf::from(found.map_or(String::new(), |it| String::from_utf8_lossy(&it.stdout).trim().into()));
     if let Some(dir) = archive.parent().filter(|dir| dir.is_absolute()) {
         let own = PathBuf::from(var("OUT_DIR"));
         // A search path with all of the system's libraries in it could change what other crates get.
-        std::fs::copy(dir.join("libcap-ng.a"), own.join("libmarcot-cap-ng.a")).expect("cannot copy libcap-ng");
+        std::fs::copy(dir.join("libcap-ng.a"), own.join("libmarcot-cap-ng.a"))
+            .expect("cannot copy libcap-ng");
         println!("cargo::rustc-link-search=native={}", own.display());
         println!("cargo::rustc-link-lib=static:+whole-archive=marcot-cap-ng");
     }

@@ -31,7 +31,9 @@ pub enum Verb {
 #[command(defer = true)]
 pub enum Volume {
     /// Make an empty volume, and print its name
-    #[command(after_help = "Examples:\n  marcot volume create cache --size 2g\n  marcot run -v cache:/root/.cache python:3")]
+    #[command(
+        after_help = "Examples:\n  marcot volume create cache --size 2g\n  marcot run -v cache:/root/.cache python:3"
+    )]
     Create {
         /// The volume's name
         name: String,
@@ -115,7 +117,14 @@ impl Volume {
             Volume::Ls { .. } => {
                 let row = |it: &VolumeInfo| {
                     let (backend, size) = (shown(it.backend, "-"), shown(it.size, "-"));
-                    [line(&it.name), backend, it.used.to_string(), size, ago(it.created), line(it.sandboxes.join(" "))]
+                    [
+                        line(&it.name),
+                        backend,
+                        it.used.to_string(),
+                        size,
+                        ago(it.created),
+                        line(it.sandboxes.join(" ")),
+                    ]
                 };
                 let header = ["NAME", "BACKEND", "USED", "SIZE", "CREATED", "SANDBOXES"];
                 session.print(api::VolumeList {}, |it| table(header, it.volumes.iter().map(row))).await
@@ -155,14 +164,22 @@ impl Model {
             Model::Ls { .. } => {
                 let row = |it: &ModelInfo| {
                     let serving = if it.serving { "yes" } else { "no" }.into();
-                    [line(&it.name), it.size.to_string(), ago(it.pulled), serving, line(it.sandboxes.join(" "))]
+                    [
+                        line(&it.name),
+                        it.size.to_string(),
+                        ago(it.pulled),
+                        serving,
+                        line(it.sandboxes.join(" ")),
+                    ]
                 };
                 let header = ["NAME", "SIZE", "PULLED", "SERVING", "SANDBOXES"];
                 session.print(api::ModelList {}, |it| table(header, it.models.iter().map(row))).await
             }
             Model::Rm { models } => session.each(models, |model| api::ModelRemove { model }, name_only).await,
             Model::Prune { all } => {
-                let text = |it: &api::Pruned| format!("Removed {}, and freed {}", count(it.removed.len(), "model"), it.freed);
+                let text = |it: &api::Pruned| {
+                    format!("Removed {}, and freed {}", count(it.removed.len(), "model"), it.freed)
+                };
                 session.tell(api::ModelPrune { all }, text).await
             }
         }

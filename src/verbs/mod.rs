@@ -6,6 +6,7 @@ mod command;
 mod copy;
 mod files;
 mod history;
+mod host_files;
 mod image;
 mod options;
 mod sandbox;
@@ -40,6 +41,8 @@ pub enum Verb {
     Transfer(transfer::Verb),
     #[command(flatten)]
     Image(image::Verb),
+    #[command(flatten)]
+    HostFiles(host_files::Verb),
     /// Offer the API on a Unix socket or over HTTP
     #[command(after_help = serve::HELP)]
     Serve(serve::Serve),
@@ -63,6 +66,7 @@ impl Verb {
             Verb::History(verb) => verb.run(&session()?).await,
             Verb::Transfer(verb) => verb.run(&session()?).await,
             Verb::Image(verb) => verb.run(&session()?).await,
+            Verb::HostFiles(verb) => verb.run(&session()?).await,
             Verb::Serve(verb) => verb.run(out).await,
             Verb::System(verb) => verb.run(out).await,
         }

@@ -42,8 +42,12 @@ impl Hub {
     fn new(t: &World, files: Vec<(&str, Vec<u8>)>) -> Hub {
         t.use_own_home("home");
         let files = files.into_iter().map(|(name, bytes)| (name.into(), bytes)).collect();
-        let (listener, shelf) = (TcpListener::bind("127.0.0.1:0").unwrap(), Shelf { files, ..Shelf::default() });
-        let hub = Hub { endpoint: format!("http://{}", listener.local_addr().unwrap()), shelf: Arc::new(shelf.into()) };
+        let (listener, shelf) =
+            (TcpListener::bind("127.0.0.1:0").unwrap(), Shelf { files, ..Shelf::default() });
+        let hub = Hub {
+            endpoint: format!("http://{}", listener.local_addr().unwrap()),
+            shelf: Arc::new(shelf.into()),
+        };
         let shelf = Arc::downgrade(&hub.shelf);
         std::thread::spawn(move || {
             while let (Ok((socket, _)), Some(shelf)) = (listener.accept(), shelf.upgrade()) {
@@ -68,17 +72,21 @@ impl Hub {
 
 impl Shelf {
     fn answer(&mut self, mut socket: &TcpStream) {
-        let head: Vec<_> = BufReader::new(socket).lines().map_while(Result::ok).take_while(|it| !it.is_empty()).collect();
+        let head: Vec<_> =
+            BufReader::new(socket).lines().map_while(Result::ok).take_while(|it| !it.is_empty()).collect();
         let mut send = |status: &str, length: usize, body: &[u8]| {
-            let _ = write!(socket, "HTTP/1.1 {status}\r\nContent-Length: {length}\r\nConnection: close\r\n\r\n");
+            let _ =
+                write!(socket, "HTTP/1.1 {status}\r\nContent-Length: {length}\r\nConnection: close\r\n\r\n");
             let _ = socket.write_all(body);
         };
         let path = head[0].split(' ').nth(1).unwrap();
         if let Some((_, bytes)) = self.files.iter().find(|(name, _)| path == format!("/store/{name}")) {
-            let range = head.iter().find_map(|it| it.strip_prefix("range: bytes=")?.strip_suffix('-')?.parse().ok());
+            let range =
+                head.iter().find_map(|it| it.strip_prefix("range: bytes=")?.strip_suffix('-')?.parse().ok());
             self.asked.push(range.unwrap_or(0));
             let (from, size) = (range.filter(|_| !self.ignores_ranges), bytes.len());
-            let partial = |from| format!("206 Partial Content\r\nContent-Range: bytes {from}-{}/{size}", size - 1);
+            let partial =
+                |from| format!("206 Partial Content\r\nContent-Range: bytes {from}-{}/{size}", size - 1);
             let (status, from) = (from.map_or("200 OK".into(), partial), from.unwrap_or(0));
             let body = &bytes[from..self.cut_at.unwrap_or(size)];
             send(&status, size - from, &if self.damaged { vec![0; body.len()] } else { body.into() });
@@ -91,7 +99,8 @@ impl Shelf {
                 let lfs = json!({ "sha256": hash(bytes), "size": bytes.len() });
                 json!({ "rfilename": name, "lfs": Some(lfs).filter(|_| !bytes.is_empty()) })
             };
-            let listing = json!({ "sha": COMMIT, "siblings": Vec::from_iter(self.files.iter().map(file)) }).to_string();
+            let listing =
+                json!({ "sha": COMMIT, "siblings": Vec::from_iter(self.files.iter().map(file)) }).to_string();
             send("200 OK", listing.len(), listing.as_bytes());
         } else {
             send("404 Not Found", 0, b"");
@@ -133,7 +142,10 @@ fn a_pull_goes_on_where_it_stopped_and_is_verified(t: &World) {
     assert_eq!(hub.marcot(t, "model pull test/model").ok(), "test/model/m-Q4_K_M.gguf\n");
     hub.marcot(t, "model pull test/model").ok();
     assert_eq!(hub.asked(), [400_000]);
-    assert_eq!(t.host_sh("cat home/models/*/m-Q4_K_M.gguf | sha256sum | cut -c-64").trim(), hash(&gguf(900_000)));
+    assert_eq!(
+        t.host_sh("cat home/models/*/m-Q4_K_M.gguf | sha256sum | cut -c-64").trim(),
+        hash(&gguf(900_000))
+    );
     assert_eq!(t.marcot("model prune").data::<Pruned>(), Pruned { removed: vec![], freed: Size(400_000) });
 
     // A new version replaces the old one only once it is whole and right.
@@ -187,7 +199,8 @@ fn sandboxes_without_a_network_share_one_server_that_ends_with_the_last(t: &Worl
     let create = format!("create --net none --model test/model {BUSYBOX} --name {first}");
     with_llama(hub.marcot(t, &create)).ok();
     with_llama(first.verb("fork")).args(["--name", &second.name]).ok();
-    let is_ours = |it: &Process| it.name == "llama-server" && it.read("cmdline").contains(t.dir.to_str().unwrap());
+    let is_ours =
+        |it: &Process| it.name == "llama-server" && it.read("cmdline").contains(t.dir.to_str().unwrap());
     let servers = || Vec::from_iter(Process::of_this_run().into_iter().filter(is_ours));
     let answers = |sb: &Sandbox| {
         let reply: Value = serde_json::from_str(&sb.sh(ASK)).unwrap();

@@ -17,15 +17,18 @@ mod files;
 mod history;
 mod images;
 mod jobs;
+mod language_models;
 mod lifecycle;
 mod limits;
 mod logs;
 mod machines;
 mod models;
+mod mounts;
 mod reading;
 mod storage;
 mod terminal;
 mod transfer;
+mod volumes;
 
 fn main() -> std::process::ExitCode {
     harness::main(&[
@@ -40,14 +43,17 @@ fn main() -> std::process::ExitCode {
         history::CASES,
         images::CASES,
         jobs::CASES,
+        language_models::CASES,
         lifecycle::CASES,
         limits::CASES,
         logs::CASES,
         machines::CASES,
         models::CASES,
+        mounts::CASES,
         reading::CASES,
         storage::CASES,
         terminal::CASES,
         transfer::CASES,
+        volumes::CASES,
     ])
 }

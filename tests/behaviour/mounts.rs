@@ -43,7 +43,10 @@ fn nested_mounts_work_in_any_order_and_read_only_holds_against_root(t: &World) {
         "-v ./deep:/a/x/in/deep -v ./other:/a/tmp/other:ro --tmpfs /a/tmp -v ./inner:/a/x/in:ro \
          -v ./outer/kept:/a/kept:ro -v ./outer:/a",
     );
-    assert_eq!(sb.sh("cat /a/x/in/f; ls /a/tmp/other; touch /a/new /a/x/in/deep/new /a/tmp/new"), "inner\nf\n");
+    assert_eq!(
+        sb.sh("cat /a/x/in/f; ls /a/tmp/other; touch /a/new /a/x/in/deep/new /a/tmp/new"),
+        "inner\nf\n"
+    );
     assert_eq!(t.host_sh("find . -name new | sort"), "./deep/new\n./outer/new\n");
 
     let before = t.host_sh("find outer/kept inner other -printf '%p %m %s\n'");
@@ -80,7 +83,10 @@ fn git_agrees_on_both_sides_and_the_guest_cannot_change_what_it_runs(t: &World) 
         "python3 -c 'import os; os.rename(\"vendor\", \"old\")'",
     ] {
         let output = sb.exec("", change).run();
-        assert!(output.stderr.contains("Read-only") || output.stderr.contains("busy"), "{change}: {output:?}");
+        assert!(
+            output.stderr.contains("Read-only") || output.stderr.contains("busy"),
+            "{change}: {output:?}"
+        );
     }
 
     // Who names `.git` gets it.
@@ -109,7 +115,8 @@ fn a_mount_is_outside_history_and_outlives_a_restart(t: &World) {
 
     sb.verb("fork").fails(Code::Unsupported, "writable mount");
     sb.verb("suspend").fails(Code::Unsupported, "files only");
-    t.run("--history machine -v ./src:/src:ro", BUSYBOX, "true").fails(Code::Unsupported, "--history machine");
+    t.run("--history machine -v ./src:/src:ro", BUSYBOX, "true")
+        .fails(Code::Unsupported, "--history machine");
     let (fork, plain) = (t.name(), t.name());
     sb.verb("fork -v ./src:/mnt/deep/src:ro").args(["--name", &fork]).ok();
     assert_eq!(t.named(&fork).sh("cat /mnt/deep/src/f"), "one\n");
@@ -130,7 +137,10 @@ fn the_guests_user_stands_for_the_owner_of_the_directory(t: &World) {
     let script = "touch /src/new; stat -c %U:%G /src /src/new";
     let seen = t.run("-u nobody -v ./theirs:/src --tmpfs /src/point", t.debian(), ["sh", "-ec", script]).ok();
     assert_eq!(seen, "nobody:nogroup\n".repeat(2));
-    assert_eq!(t.host_sh("stat -c '%u:%g %a' theirs theirs/new theirs/point"), "4321:4322 700\n4321:4322 644\n4321:4322 755\n");
+    assert_eq!(
+        t.host_sh("stat -c '%u:%g %a' theirs theirs/new theirs/point"),
+        "4321:4322 700\n4321:4322 644\n4321:4322 755\n"
+    );
 }
 
 fn the_file_server_is_confined_and_its_end_is_the_guests(t: &World) {

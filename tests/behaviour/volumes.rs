@@ -42,7 +42,10 @@ fn a_volume_outlives_its_sandboxes_and_has_one_writer(t: &World) {
 
     let reader = t.sandbox_with(&reading);
     assert_eq!(shell(t, &reading, "cat /data/file").ok(), "second\n");
-    assert_has!(reader.exec("", "mount -o remount,rw /data; echo third > /data/file").run().stderr, "Read-only");
+    assert_has!(
+        reader.exec("", "mount -o remount,rw /data; echo third > /data/file").run().stderr,
+        "Read-only"
+    );
     writer.verb("start").fails(Code::Busy, &reader.name);
     assert_eq!(inspect().sandboxes, [&*writer.name, &*reader.name]);
     t.marcot(["rm", "-f", &reader.name, &writer.name]).ok();
@@ -65,12 +68,22 @@ fn a_volume_holds_no_more_than_its_size_and_survives_a_crash(t: &World) {
     if t.is_vm() {
         shell(t, &format!("-v {name}:/data:ro"), "true").fails(Code::InvalidState, "crashed");
     }
-    assert_eq!(shell(t, &format!("-v {name}:/data"), "cat /data/file; echo more > /data/file").ok(), "kept\n");
-    assert_eq!(shell(t, &format!("-v {name}:/data:ro"), "cat /data/file; stat -c %u /data").ok(), "more\n1000\n");
+    assert_eq!(
+        shell(t, &format!("-v {name}:/data"), "cat /data/file; echo more > /data/file").ok(),
+        "kept\n"
+    );
+    assert_eq!(
+        shell(t, &format!("-v {name}:/data:ro"), "cat /data/file; stat -c %u /data").ok(),
+        "more\n1000\n"
+    );
 }
 
 fn the_size_of_a_volume_is_enforced_or_refused_by_name(t: &World) {
-    let fill = shell(t, &format!("-v {}:/data", volume(t, "--size 16m")), "dd if=/dev/zero of=/data/f bs=1M count=20");
+    let fill = shell(
+        t,
+        &format!("-v {}:/data", volume(t, "--size 16m")),
+        "dd if=/dev/zero of=/data/f bs=1M count=20",
+    );
     match t.is_vm() {
         true => assert_has!(fill.run().stderr, "No space"),
         false => drop(fill.fails(Code::Unsupported, "size of volume")),
@@ -84,7 +97,10 @@ fn assets_are_read_only_copies(t: &World) {
     t.host_sh("rm -r from; echo added > more");
     assert_eq!(sb.info().history, if t.is_vm() { History::Machine } else { History::Files });
     assert_eq!(sb.sh("cd /run/marcot/assets; ls -A . ; ./run; touch /work/f"), "data.bin\nrun\nran\n");
-    assert_has!(sb.exec("", "cd /run/marcot/assets; mount -o remount,rw $PWD; rm run").run().stderr, "Read-only");
+    assert_has!(
+        sb.exec("", "cd /run/marcot/assets; mount -o remount,rw $PWD; rm run").run().stderr,
+        "Read-only"
+    );
     sb.verb("undo").ok();
     assert_eq!(sb.read("/run/marcot/assets/data.bin").unwrap(), noise(300_000));
 
@@ -118,7 +134,10 @@ fn saved_memory_never_shows_an_old_volume_or_asset(t: &World) {
 
 fn a_vm_can_have_more_volumes_than_spare_slots(t: &World) {
     let options: String = (0..16).map(|n| format!("-v {}:/v/{n} ", volume(t, "--size 16m"))).collect();
-    assert_eq!(shell(t, &options, "for n in $(seq 0 15); do touch /v/$n/f; done; grep -c ' /v/' /proc/mounts").ok(), "16\n");
+    assert_eq!(
+        shell(t, &options, "for n in $(seq 0 15); do touch /v/$n/f; done; grep -c ' /v/' /proc/mounts").ok(),
+        "16\n"
+    );
 }
 
 fn wrong_volumes_and_assets_are_refused_by_name(t: &World) {

@@ -57,7 +57,8 @@ impl Mounts {
         wanted.retain(|new| mounted.iter().all(|old| old.path() != new.path()));
         // Parents first, or they would cover what is below them.
         wanted.sort_by_key(|it| it.path().len());
-        let is_staged = |it: &Wanted| matches!(it, Wanted::Attachment(Attachment { source: Source::Staged(_), .. }));
+        let is_staged =
+            |it: &Wanted| matches!(it, Wanted::Attachment(Attachment { source: Source::Staged(_), .. }));
         let staged = wanted.iter().any(is_staged);
         if staged && !guest().confined {
             fs::create_dir_all(STAGE).context(STAGE)?;
@@ -96,14 +97,17 @@ impl Mounts {
                     _ => c"",
                 };
                 let disks = vm::Disks::find();
-                mount(disks.fresh(serial)?, point, kind, flags | MountFlags::NOATIME, options).context(&what)?;
+                mount(disks.fresh(serial)?, point, kind, flags | MountFlags::NOATIME, options)
+                    .context(&what)?;
             }
         }
         let Some((user, group)) = *owner else { return Ok(()) };
         let root = paths::open(path.as_bytes(), OFlags::RDONLY | OFlags::DIRECTORY).context(&what)?;
         // Databases want an empty directory. This one is needed only by fsck, which makes it again.
         let _ = rustix::fs::unlinkat(&root, "lost+found", AtFlags::REMOVEDIR);
-        if rustix::fs::fstat(&root).context(&what)?.st_uid == 0 && paths::names(&root).context(&what)?.is_empty() {
+        if rustix::fs::fstat(&root).context(&what)?.st_uid == 0
+            && paths::names(&root).context(&what)?.is_empty()
+        {
             let given = rustix::fs::fchown(&root, Some(Uid::from_raw(user)), Some(Gid::from_raw(group)));
             tolerate(given.context(&what));
         }

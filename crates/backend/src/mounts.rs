@@ -37,9 +37,16 @@ pub struct Mount {
 pub enum Source {
     /// A directory, with what is mounted in it, parents first. Those mounts are made on the host, so no guest
     /// gets underneath them.
-    Host { dir: PathBuf, inner: Vec<Bind> },
+    Host {
+        dir: PathBuf,
+        inner: Vec<Bind>,
+    },
     /// The volume's directory, in which the backend keeps what it likes. The caller holds its lock.
-    Volume { dir: PathBuf, name: String, size: Option<u64> },
+    Volume {
+        dir: PathBuf,
+        name: String,
+        size: Option<u64>,
+    },
     Assets(TreeId),
 }
 
@@ -67,7 +74,8 @@ impl Mount {
 
 /// Opens a path of the host in which no name is a link. A guest may have had a hand in it since it was checked.
 pub fn open_source(path: &Path, flags: OFlags) -> Result<(OwnedFd, Stat)> {
-    let opened = rustix::fs::openat2(CWD, path, flags | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::NO_SYMLINKS);
+    let opened =
+        rustix::fs::openat2(CWD, path, flags | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::NO_SYMLINKS);
     opened.and_then(|fd| rustix::fs::fstat(&fd).map(|stat| (fd, stat))).map_err(|errno| {
         let shown = path.display();
         match errno {
@@ -90,7 +98,13 @@ pub(crate) struct Stage(OwnedFd);
 
 impl Stage {
     pub fn new(at: &Path) -> io::Result<Stage> {
-        rustix::mount::mount("tmpfs", at, "tmpfs", MountFlags::NOSUID | MountFlags::NODEV, c"mode=755,size=1m")?;
+        rustix::mount::mount(
+            "tmpfs",
+            at,
+            "tmpfs",
+            MountFlags::NOSUID | MountFlags::NODEV,
+            c"mode=755,size=1m",
+        )?;
         Ok(Stage(fs_err::File::open(at)?.into()))
     }
 
@@ -103,20 +117,30 @@ impl Stage {
     pub fn bind(&self, bind: &Bind, ids: impl FnOnce(&Stat) -> Result<Option<OwnedFd>>) -> Result<()> {
         let (source, stat) = open_source(&bind.source, OFlags::PATH)?;
         let ids = ids(&stat)?;
-        let failed = |error: io::Error| Error::from(error).context(format_args!("cannot mount {}", bind.source.display()));
-        let tree = copy_tree(&source, bind.read_only, ids.as_ref()).map_err(|error| match error.raw_os_error() {
-            Some(libc::EINVAL) if ids.is_some() => Error::new(
-                Code::Unsupported,
-                format!("cannot mount {}: its file system has no id-mapped mounts", bind.source.display()),
-            )
-            .hint("root needs them on namespace; use --backend vm, or run marcot as the directory's owner"),
-            _ => failed(error),
-        })?;
+        let failed = |error: io::Error| {
+            Error::from(error).context(format_args!("cannot mount {}", bind.source.display()))
+        };
+        let tree =
+            copy_tree(&source, bind.read_only, ids.as_ref()).map_err(|error| match error.raw_os_error() {
+                Some(libc::EINVAL) if ids.is_some() => Error::new(
+                    Code::Unsupported,
+                    format!(
+                        "cannot mount {}: its file system has no id-mapped mounts",
+                        bind.source.display()
+                    ),
+                )
+                .hint(
+                    "root needs them on namespace; use --backend vm, or run marcot as the directory's owner",
+                ),
+                _ => failed(error),
+            })?;
         if bind.at.components().count() == 1 {
             self.make(&bind.at)?;
         }
-        let (flags, resolve) = (OFlags::PATH | OFlags::CLOEXEC, ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS);
-        let by_descriptors = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
+        let (flags, resolve) =
+            (OFlags::PATH | OFlags::CLOEXEC, ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS);
+        let by_descriptors =
+            MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
         rustix::fs::openat2(&self.0, &bind.at, flags, Mode::empty(), resolve)
             .and_then(|point| rustix::mount::move_mount(&tree, c"", &point, c"", by_descriptors))
             .map_err(|errno| failed(errno.into()))
@@ -126,7 +150,11 @@ impl Stage {
 /// A detached copy of the mounts at `source`, in which devices and setuid bits do nothing.
 pub(crate) fn copy_tree(source: impl AsFd, read_only: bool, ids: Option<&OwnedFd>) -> io::Result<OwnedFd> {
     let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
-    let tree = rustix::mount::open_tree(source, c"", flags | OpenTreeFlags::AT_RECURSIVE | OpenTreeFlags::AT_EMPTY_PATH)?;
+    let tree = rustix::mount::open_tree(
+        source,
+        c"",
+        flags | OpenTreeFlags::AT_RECURSIVE | OpenTreeFlags::AT_EMPTY_PATH,
+    )?;
     let attributes = libc::mount_attr {
         attr_set: libc::MOUNT_ATTR_NOSUID
             | libc::MOUNT_ATTR_NODEV
@@ -136,9 +164,11 @@ pub(crate) fn copy_tree(source: impl AsFd, read_only: bool, ids: Option<&OwnedFd
         propagation: libc::MS_PRIVATE,
         userns_fd: ids.map_or(0, |ids| ids.as_raw_fd().unsigned_abs().into()),
     };
-    let (fd, at, size) = (tree.as_raw_fd(), libc::AT_EMPTY_PATH | libc::AT_RECURSIVE, size_of_val(&attributes));
+    let (fd, at, size) =
+        (tree.as_raw_fd(), libc::AT_EMPTY_PATH | libc::AT_RECURSIVE, size_of_val(&attributes));
     // SAFETY: the path and the attributes outlive the call, which only reads them.
-    match unsafe { libc::syscall(libc::SYS_mount_setattr, fd, c"".as_ptr(), at, &raw const attributes, size) } {
+    match unsafe { libc::syscall(libc::SYS_mount_setattr, fd, c"".as_ptr(), at, &raw const attributes, size) }
+    {
         0 => Ok(tree),
         _ => Err(io::Error::last_os_error()),
     }
@@ -150,15 +180,18 @@ fn disk_of(dir: &Path, backend: Backend) -> PathBuf {
 
 /// The backend that has put something in a volume's directory.
 pub fn volume_backend(dir: &Path) -> Option<Backend> {
-    let has_disk = [Backend::Vm, Backend::Namespace].into_iter().find(|backend| disk_of(dir, *backend).exists());
+    let has_disk =
+        [Backend::Vm, Backend::Namespace].into_iter().find(|backend| disk_of(dir, *backend).exists());
     has_disk.or(dir.join(VOLUME_FILES).exists().then_some(Backend::Namespace))
 }
 
 /// The host's kernel must never parse a disk that a VM could write.
 pub(crate) fn require_backend(dir: &Path, name: &str, backend: Backend) -> Result<()> {
     match volume_backend(dir).filter(|first| *first != backend) {
-        Some(first) => Err(Error::new(Code::Unsupported, format!("volume {name} belongs to the {first} backend"))
-            .hint(format!("use --backend {first}, or another volume"))),
+        Some(first) => {
+            Err(Error::new(Code::Unsupported, format!("volume {name} belongs to the {first} backend"))
+                .hint(format!("use --backend {first}, or another volume")))
+        }
         None => Ok(()),
     }
 }

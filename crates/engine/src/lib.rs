@@ -10,6 +10,7 @@ mod io;
 mod lifecycle;
 mod link;
 mod logbook;
+mod mounts;
 mod ops;
 mod sandbox;
 mod served;

@@ -27,6 +27,9 @@ pub(crate) struct Record {
     pub image: String,
     /// The image's tree, with the directories that every guest needs.
     pub image_tree: TreeId,
+    /// The copies of the files that `--asset` named.
+    #[serde(default)]
+    pub assets: Option<TreeId>,
     pub config: ImageConfig,
     pub backend: Backend,
     pub history: History,
@@ -104,7 +107,8 @@ impl Sandbox {
     }
 
     pub fn pin_image(&self, catalog: &Catalog) -> Result<()> {
-        catalog.pin(&self.id, "root", &[self.record.image_tree.0])
+        let trees = [self.record.image_tree].into_iter().chain(self.record.assets);
+        catalog.pin(&self.id, "root", &Vec::from_iter(trees.map(|tree| tree.0)))
     }
 
     /// Whether it made the node, or started from it.

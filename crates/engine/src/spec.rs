@@ -44,7 +44,7 @@ pub(crate) fn overlay(mut base: Options, over: Options) -> Options {
         entrypoint: over.entrypoint.or(base.entrypoint),
         hostname: over.hostname.or(base.hostname),
         tmpfs: joined(base.tmpfs, over.tmpfs),
-        mounts: joined(base.mounts, over.mounts),
+        mounts: crate::mounts::overlay(base.mounts, over.mounts),
         assets: base.assets.into_iter().chain(over.assets).collect(),
         model: over.model.or(base.model),
         services: base.services.into_iter().chain(over.services).collect(),
@@ -159,7 +159,7 @@ pub(crate) fn settle(options: &Options) -> Result<(Backend, History)> {
     check_env(&options.env)?;
     check_rlimits(&options.rlimits)?;
     crate::supervisor::services::in_order(options)?;
-    tmpfs(options)?;
+    crate::mounts::check(options)?;
     marcot_capture::check_patterns(&options.ignore)
         .map_err(|problem| Error::invalid(problem).context("--ignore"))?;
     Ok((backend, history))
@@ -290,11 +290,13 @@ impl Sandbox {
     /// Mount points are left alone too: an undo that removed one would take its mount away.
     pub fn track(&self, captured: bool) -> Result<Option<Track>> {
         let options = &self.record.options;
-        let literal = |mount: Tmpfs| {
+        let literal = |path: String| {
             let escape = |c: char| "*?[]{}\\ ".contains(c).then_some('\\').into_iter().chain([c]);
-            mount.path.chars().flat_map(escape).collect()
+            path.chars().flat_map(escape).collect()
         };
-        let ignore = options.ignore.iter().cloned().chain(tmpfs(options)?.into_iter().map(literal)).collect();
+        let mounts = crate::mounts::of(options).map(|mount| mount.target);
+        let points = tmpfs(options)?.into_iter().map(|tmpfs| tmpfs.path).chain(mounts);
+        let ignore = options.ignore.iter().cloned().chain(points.map(literal)).collect();
         Ok((self.record.history != History::Off).then_some(Track { ignore, captured }))
     }
 
@@ -346,6 +348,7 @@ impl Sandbox {
         env.extend(
             config.env.iter().filter_map(|pair| pair.split_once('=')).map(|(k, v)| (k.into(), v.into())),
         );
+        env.extend(options.model.iter().flat_map(|model| marcot_model::environment(model)));
         env.extend(options.env.clone().into_iter().chain(command.env.clone()));
         if options.guest_history == Some(true) {
             env.entry("PATH".into()).and_modify(|path| *path = format!("{path}:{GUEST_TOOLS}"));

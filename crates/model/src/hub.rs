@@ -56,7 +56,8 @@ fn network(cause: impl std::fmt::Display) -> Error {
 
 impl Hub {
     pub fn new(report: Reporter) -> Hub {
-        let variable = |name| std::env::var(name).ok().map(|it| it.trim().to_owned()).filter(|it| !it.is_empty());
+        let variable =
+            |name| std::env::var(name).ok().map(|it| it.trim().to_owned()).filter(|it| !it.is_empty());
         let roots = rustls_native_certs::load_native_certs().certs;
         let roots: Vec<_> = roots.iter().map(|root| Certificate::from_der(root).to_owned()).collect();
         let config = ureq::Agent::config_builder()
@@ -83,8 +84,11 @@ impl Hub {
                 Error::new(Code::NotFound, format!("the hub has no {what}")).hint("check its spelling")
             }
             // The hub does not tell a private repository from none.
-            ureq::Error::StatusCode(401 | 403) => Error::new(Code::Unauthorized, format!("the hub refuses {what}"))
-                .hint("check its spelling; a gated or private model needs a token with access in HF_TOKEN"),
+            ureq::Error::StatusCode(401 | 403) => {
+                Error::new(Code::Unauthorized, format!("the hub refuses {what}")).hint(
+                    "check its spelling; a gated or private model needs a token with access in HF_TOKEN",
+                )
+            }
             ureq::Error::BadUri(_) | ureq::Error::Http(_) => {
                 Error::invalid(format!("cannot ask the hub: {error}")).hint("check HF_ENDPOINT and HF_TOKEN")
             }
@@ -94,21 +98,31 @@ impl Hub {
 
     pub fn list(&self, repository: &str) -> Result<Listing> {
         let response = self.get(&format!("api/models/{repository}?blobs=true"), 0, repository)?;
-        let body = response.into_body().into_with_config().limit(MAX_LISTING).read_to_vec().map_err(network)?;
-        serde_json::from_slice(&body).map_err(|error| network(format_args!("its list of files makes no sense: {error}")))
+        let body =
+            response.into_body().into_with_config().limit(MAX_LISTING).read_to_vec().map_err(network)?;
+        serde_json::from_slice(&body)
+            .map_err(|error| network(format_args!("its list of files makes no sense: {error}")))
     }
 
     /// Completes `to`, which may hold a beginning of the file, and checks it. A wrong file is removed.
-    pub fn download(&self, (repository, commit, name): (&str, &str, &str), content: &Content, to: &Path) -> Result<()> {
+    pub fn download(
+        &self,
+        (repository, commit, name): (&str, &str, &str),
+        content: &Content,
+        to: &Path,
+    ) -> Result<()> {
         let path = utf8_percent_encode(&format!("{repository}/resolve/{commit}/{name}"), IN_PATH).to_string();
         let file = fs_err::File::options().read(true).write(true).create(true).open(to)?.into();
         let progress = Progress { task: name.into(), done: 0, total: Some(content.size), finished: false };
-        let mut part = Part { file, hash: Sha256::new(), progress, report: &self.report, reported: Instant::now() };
+        let mut part =
+            Part { file, hash: Sha256::new(), progress, report: &self.report, reported: Instant::now() };
         part.progress.done = io::copy(&mut part.file, &mut part.hash)?;
 
         let (mut furthest, mut failures) = (part.progress.done, 0);
         while part.progress.done < content.size {
-            let fetched = self.get(&path, part.progress.done, name).and_then(|response| part.extend(response, content.size));
+            let fetched = self
+                .get(&path, part.progress.done, name)
+                .and_then(|response| part.extend(response, content.size));
             failures = if part.progress.done > furthest { 0 } else { failures + 1 };
             furthest = furthest.max(part.progress.done);
             match fetched {
@@ -118,8 +132,11 @@ impl Hub {
         }
         if part.progress.done != content.size || hex::encode(part.hash.finalize_reset()) != content.sha256 {
             fs_err::remove_file(to)?;
-            return Err(Error::new(Code::Corrupt, format!("{name} does not match the SHA-256 that the hub lists"))
-                .hint("the download was removed; pull it again"));
+            return Err(Error::new(
+                Code::Corrupt,
+                format!("{name} does not match the SHA-256 that the hub lists"),
+            )
+            .hint("the download was removed; pull it again"));
         }
         Ok(part.file.sync_all()?)
     }
@@ -145,7 +162,8 @@ impl Part<'_> {
         } else if !range.is_some_and(|range| range.starts_with(&format!("bytes {}-", self.progress.done))) {
             return Err(network("it sent another part of the file than was asked for"));
         }
-        let (mut body, mut buffer) = (response.into_body().into_reader().take(size - self.progress.done), vec![0; 1 << 18]);
+        let (mut body, mut buffer) =
+            (response.into_body().into_reader().take(size - self.progress.done), vec![0; 1 << 18]);
         while let count @ 1.. = body.read(&mut buffer).map_err(network)? {
             self.file.write_all(&buffer[..count])?;
             self.hash.update(&buffer[..count]);

@@ -46,7 +46,11 @@ pub struct Models {
 
 /// What a guest's commands need in order to find the model. OpenAI's clients insist on a key.
 pub fn environment(model: &str) -> [(String, String); 3] {
-    let variables = [("BASE_URL", format!("http://{HOST}/v1")), ("API_KEY", "marcot".into()), ("MODEL", alias(model).into())];
+    let variables = [
+        ("BASE_URL", format!("http://{HOST}/v1")),
+        ("API_KEY", "marcot".into()),
+        ("MODEL", alias(model).into()),
+    ];
     variables.map(|(name, value)| (format!("OPENAI_{name}"), value))
 }
 
@@ -72,7 +76,11 @@ fn require_gguf(path: &Path) -> Result<()> {
     if fs_err::metadata(path)?.is_file() {
         fs_err::File::open(path)?.take(4).read_to_end(&mut magic)?;
     }
-    if magic == b"GGUF" { Ok(()) } else { Err(Error::invalid(format!("{} is not a GGUF file", path.display()))) }
+    if magic == b"GGUF" {
+        Ok(())
+    } else {
+        Err(Error::invalid(format!("{} is not a GGUF file", path.display())))
+    }
 }
 
 impl Manifest {
@@ -103,9 +111,12 @@ impl Models {
     /// The whole name of a model that has been pulled.
     fn find(&self, model: &str) -> Result<String> {
         let (name, manifests) = (Name::parse(model)?, self.manifests());
-        let files = manifests.iter().filter_map(|it| it.name.strip_prefix(&name.repository)?.strip_prefix('/'));
+        let files =
+            manifests.iter().filter_map(|it| it.name.strip_prefix(&name.repository)?.strip_prefix('/'));
         let file = name.choose(files, "on this host").map_err(|mut error| {
-            error.hint.get_or_insert_with(|| "`marcot model ls` lists the models, and `marcot model pull` gets one".into());
+            error.hint.get_or_insert_with(|| {
+                "`marcot model ls` lists the models, and `marcot model pull` gets one".into()
+            });
             error
         })?;
         Ok(format!("{}/{file}", name.repository))
@@ -140,10 +151,14 @@ impl Models {
         let (repository, listing) = (&name.repository, hub.list(&name.repository)?);
         let first = name.choose(listing.siblings.iter().map(|it| &*it.rfilename), "on the hub")?;
         let content = |file: &String| {
-            let listed = listing.siblings.iter().find(|it| it.rfilename == *file).and_then(|it| it.lfs.clone());
+            let listed =
+                listing.siblings.iter().find(|it| it.rfilename == *file).and_then(|it| it.lfs.clone());
             listed.filter(|it| hex::decode(&it.sha256).is_ok_and(|hash| hash.len() == 32)).ok_or_else(|| {
-                Error::new(Code::Unsupported, format!("the hub lists no SHA-256 for {file}, so it cannot be verified"))
-                    .hint("download it yourself, and give --model its path")
+                Error::new(
+                    Code::Unsupported,
+                    format!("the hub lists no SHA-256 for {file}, so it cannot be verified"),
+                )
+                .hint("download it yourself, and give --model its path")
             })
         };
         let (files, name) = (name::parts(first), format!("{repository}/{first}"));
@@ -151,8 +166,11 @@ impl Models {
 
         let dir = self.dir.join(key(&name));
         let _lock = self.wait_for_lock(&dir, &name)?;
-        let is_whole = |(file, content): (&String, &Content)| dir.join(base_name(file)).metadata().is_ok_and(|it| it.len() == content.size);
-        let known = Manifest::read(&dir).filter(|it| it.contents == contents && files.iter().zip(&contents).all(is_whole));
+        let is_whole = |(file, content): (&String, &Content)| {
+            dir.join(base_name(file)).metadata().is_ok_and(|it| it.len() == content.size)
+        };
+        let known = Manifest::read(&dir)
+            .filter(|it| it.contents == contents && files.iter().zip(&contents).all(is_whole));
         if let Some(manifest) = known {
             return Ok(self.info(manifest, users));
         }
@@ -164,7 +182,8 @@ impl Models {
         for (file, content) in files.iter().zip(&contents) {
             fs_err::rename(part(content), dir.join(base_name(file)))?;
         }
-        let (manifest, draft) = (Manifest { name, pulled: Timestamp::now(), contents }, dir.join(MANIFEST).with_extension(PART));
+        let (manifest, draft) =
+            (Manifest { name, pulled: Timestamp::now(), contents }, dir.join(MANIFEST).with_extension(PART));
         fs_err::write(&draft, serde_json::to_vec(&manifest).map_err(Error::internal)?)?;
         fs_err::File::open(&draft)?.sync_all()?;
         fs_err::rename(draft, dir.join(MANIFEST))?;
@@ -192,14 +211,20 @@ impl Models {
             sha256: manifest.contents.first().map(|it| it.sha256.clone()).unwrap_or_default(),
             size: Size(manifest.contents.iter().map(|it| it.size).sum()),
             pulled: manifest.pulled,
-            sandboxes: users.iter().filter(|(_, model)| *model == manifest.name).map(|(it, _)| it.clone()).collect(),
+            sandboxes: users
+                .iter()
+                .filter(|(_, model)| *model == manifest.name)
+                .map(|(it, _)| it.clone())
+                .collect(),
             serving: server::is_running(&self.server(&manifest.name)),
             name: manifest.name,
         }
     }
 
     pub fn list(&self, users: &Users) -> Result<marcot_api::Models> {
-        Ok(marcot_api::Models { models: self.manifests().into_iter().map(|it| self.info(it, users)).collect() })
+        Ok(marcot_api::Models {
+            models: self.manifests().into_iter().map(|it| self.info(it, users)).collect(),
+        })
     }
 
     pub fn remove(&self, model: &str, users: &Users) -> Result<()> {

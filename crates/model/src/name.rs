@@ -36,19 +36,30 @@ pub fn parts(first: &str) -> Vec<String> {
 
 impl Name {
     pub fn parse(text: &str) -> Result<Name> {
-        let bare = ["hf.co/", "huggingface.co/"].iter().find_map(|host| text.trim_start_matches("https://").strip_prefix(host));
-        let (path, quantization) = bare.unwrap_or(text).split_once(':').map_or((bare.unwrap_or(text), None), |(a, b)| (a, Some(b)));
+        let bare = ["hf.co/", "huggingface.co/"]
+            .iter()
+            .find_map(|host| text.trim_start_matches("https://").strip_prefix(host));
+        let (path, quantization) =
+            bare.unwrap_or(text).split_once(':').map_or((bare.unwrap_or(text), None), |(a, b)| (a, Some(b)));
         let is_word = |word: &str| {
-            word.starts_with(|c: char| c != '.') && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+            word.starts_with(|c: char| c != '.')
+                && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
         };
-        let named = |owner, repository, wanted| Ok(Name { repository: format!("{owner}/{repository}"), wanted });
+        let named =
+            |owner, repository, wanted| Ok(Name { repository: format!("{owner}/{repository}"), wanted });
         match (&path.splitn(3, '/').collect::<Vec<_>>()[..], quantization) {
-            (&[owner, repository, ref rest @ ..], _) if is_word(owner) && is_word(repository) => match (rest, quantization) {
-                ([], None) => return named(owner, repository, Wanted::Usual),
-                ([], Some(word)) if is_word(word) => return named(owner, repository, Wanted::Quantization(word.into())),
-                ([file], None) if file.ends_with(SUFFIX) => return named(owner, repository, Wanted::File((*file).into())),
-                _ => {}
-            },
+            (&[owner, repository, ref rest @ ..], _) if is_word(owner) && is_word(repository) => {
+                match (rest, quantization) {
+                    ([], None) => return named(owner, repository, Wanted::Usual),
+                    ([], Some(word)) if is_word(word) => {
+                        return named(owner, repository, Wanted::Quantization(word.into()));
+                    }
+                    ([file], None) if file.ends_with(SUFFIX) => {
+                        return named(owner, repository, Wanted::File((*file).into()));
+                    }
+                    _ => {}
+                }
+            }
             _ => {}
         }
         Err(Error::invalid(format!("`{text}` is not the name of a model")).hint(
@@ -60,7 +71,9 @@ impl Name {
     pub fn choose<'a>(&self, files: impl IntoIterator<Item = &'a str>, place: &str) -> Result<&'a str> {
         // A projector is no model by itself.
         let is_model = |file: &&str| {
-            file.ends_with(SUFFIX) && !file.contains("mmproj") && part(file).is_none_or(|(_, number, _)| number == 1)
+            file.ends_with(SUFFIX)
+                && !file.contains("mmproj")
+                && part(file).is_none_or(|(_, number, _)| number == 1)
         };
         let models: Vec<_> = files.into_iter().filter(is_model).collect();
         let words = |text: &str| format!("-{}-", text.to_ascii_lowercase().replace(['.', '/'], "-"));
@@ -69,18 +82,25 @@ impl Name {
             Wanted::Quantization(word) => words(file).contains(&words(word)),
             Wanted::File(wanted) => file == wanted,
         };
-        let (meant, repository): (Vec<_>, _) = (models.iter().copied().filter(is_meant).collect(), &self.repository);
+        let (meant, repository): (Vec<_>, _) =
+            (models.iter().copied().filter(is_meant).collect(), &self.repository);
         let (code, problem, offered) = match (&meant[..], &self.wanted) {
             ([file], _) => return Ok(file),
             _ if models.is_empty() => {
-                return Err(Error::new(Code::NotFound, format!("there is no GGUF file of {repository} {place}")));
+                return Err(Error::new(
+                    Code::NotFound,
+                    format!("there is no GGUF file of {repository} {place}"),
+                ));
             }
             ([], Wanted::Usual) => (Code::Ambiguous, "several files".into(), &models),
-            ([], Wanted::Quantization(word) | Wanted::File(word)) => (Code::NotFound, format!("no {word}"), &models),
+            ([], Wanted::Quantization(word) | Wanted::File(word)) => {
+                (Code::NotFound, format!("no {word}"), &models)
+            }
             _ => (Code::Ambiguous, "several such files".into(), &meant),
         };
         let offered = offered[..offered.len().min(SHOWN)].join(", ");
-        Err(Error::new(code, format!("{repository} has {problem} {place}")).hint(format!("write {repository}/FILE, with one of: {offered}")))
+        Err(Error::new(code, format!("{repository} has {problem} {place}"))
+            .hint(format!("write {repository}/FILE, with one of: {offered}")))
     }
 }
 

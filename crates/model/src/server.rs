@@ -29,7 +29,8 @@ const LOG: &str = "log";
 /// The server takes a host that ends so for a Unix socket.
 const SOCKET: &str = "model.sock";
 /// The beginnings of the variables that the server inherits.
-const INHERITED: [&str; 10] = ["PATH", "HOME", "LD_LIBRARY_PATH", "LLAMA_ARG_", "GGML_", "CUDA_", "HIP_", "HSA_", "OMP_", "VK_"];
+const INHERITED: [&str; 10] =
+    ["PATH", "HOME", "LD_LIBRARY_PATH", "LLAMA_ARG_", "GGML_", "CUDA_", "HIP_", "HSA_", "OMP_", "VK_"];
 /// For a model to load.
 const PATIENCE: Duration = Duration::from_secs(600);
 const POLL: Duration = Duration::from_millis(25);
@@ -64,13 +65,23 @@ fn answers(dir: &Path) -> bool {
 }
 
 fn program() -> Result<PathBuf> {
-    let name = PathBuf::from(env::var_os("MARCOT_LLAMA_SERVER").filter(|it| !it.is_empty()).unwrap_or(PROGRAM.into()));
-    let is_program = |path: &PathBuf| path.metadata().is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o111 != 0);
+    let name = PathBuf::from(
+        env::var_os("MARCOT_LLAMA_SERVER").filter(|it| !it.is_empty()).unwrap_or(PROGRAM.into()),
+    );
+    let is_program =
+        |path: &PathBuf| path.metadata().is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o111 != 0);
     let path = env::var_os("PATH").unwrap_or_default();
-    env::split_paths(&path).map(|dir| dir.join(&name)).filter(|it| it.is_absolute()).find(is_program).ok_or_else(|| {
-        Error::new(Code::MissingDependency, format!("--model needs llama.cpp: found no {}", name.display()))
+    env::split_paths(&path)
+        .map(|dir| dir.join(&name))
+        .filter(|it| it.is_absolute())
+        .find(is_program)
+        .ok_or_else(|| {
+            Error::new(
+                Code::MissingDependency,
+                format!("--model needs llama.cpp: found no {}", name.display()),
+            )
             .hint("install llama.cpp, or give the absolute path of its llama-server in MARCOT_LLAMA_SERVER")
-    })
+        })
 }
 
 /// Counts the caller among the users of the server in `dir`, starts it if there is none, and waits for it.
@@ -108,7 +119,8 @@ fn spawn_keeper(dir: &Path, file: &Path, alias: &str, lock: File) -> Result<()> 
     command.arg0("marcot").arg(SERVE_MODEL).arg(program()?).arg("--model").arg(file);
     // The slots would show one sandbox's prompts to the others.
     command.args(["--alias", alias, "--host", SOCKET, "--no-slots"]);
-    let is_inherited = |name: &OsString| INHERITED.iter().any(|it| name.as_encoded_bytes().starts_with(it.as_bytes()));
+    let is_inherited =
+        |name: &OsString| INHERITED.iter().any(|it| name.as_encoded_bytes().starts_with(it.as_bytes()));
     command.env_clear().envs(env::vars_os().filter(|(name, _)| is_inherited(name)));
     let log = open(dir, LOG)?;
     log.set_len(0)?;
@@ -150,7 +162,11 @@ fn run_server(command_line: &[OsString]) -> io::Result<bool> {
         unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWUSER | UnshareFlags::NEWNET) }?;
         rustix::thread::set_no_new_privs(true)?;
         rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
-        if rustix::process::getppid() == Some(keeper) { Ok(()) } else { Err(io::ErrorKind::BrokenPipe.into()) }
+        if rustix::process::getppid() == Some(keeper) {
+            Ok(())
+        } else {
+            Err(io::ErrorKind::BrokenPipe.into())
+        }
     };
     // SAFETY: the closure makes only system calls.
     let mut server = unsafe { command.pre_exec(confine) }.args(arguments).stdin(Stdio::null()).spawn()?;

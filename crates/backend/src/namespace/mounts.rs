@@ -72,11 +72,13 @@ pub fn stage(directories: &Directories, launch: &Launch) -> Result<Staged> {
         match &mount.source {
             Source::Host { dir, inner } => {
                 if !ids.privileged && user.0 != 0 && !mount.read_only {
-                    let message = format!("your files in {} are the guest's root's, not its user's", mount.target);
+                    let message =
+                        format!("your files in {} are the guest's root's, not its user's", mount.target);
                     (launch.report)(Event::Notice { message });
                 }
                 for bind in mount.binds(number, dir, inner) {
-                    stage.bind(&bind, |stat| ids.privileged.then(|| mapping(ids, stat, *user)).transpose())?;
+                    stage
+                        .bind(&bind, |stat| ids.privileged.then(|| mapping(ids, stat, *user)).transpose())?;
                 }
             }
             Source::Assets(tree) => {
@@ -95,10 +97,15 @@ pub fn stage(directories: &Directories, launch: &Launch) -> Result<Staged> {
                     continue;
                 };
                 if !ids.privileged {
-                    let message = format!("cannot enforce the size of volume {name}: only root can mount a disk");
-                    return Err(Error::new(Code::Unsupported, message).hint("use --backend vm, or a volume without --size"));
+                    let message =
+                        format!("cannot enforce the size of volume {name}: only root can mount a disk");
+                    return Err(Error::new(Code::Unsupported, message)
+                        .hint("use --backend vm, or a volume without --size"));
                 }
-                let (disk, point) = (mounts::volume_disk(dir, Backend::Namespace, *size, mount.read_only)?, at.join(number.to_string()));
+                let (disk, point) = (
+                    mounts::volume_disk(dir, Backend::Namespace, *size, mount.read_only)?,
+                    at.join(number.to_string()),
+                );
                 fs_err::create_dir(&point)?;
                 attach_disk(ids, &disk, name, &point, mount.read_only)?;
             }
@@ -123,9 +130,13 @@ fn give_to_guest(ids: &Ids, path: &Path) -> io::Result<()> {
 
 fn attach_disk(ids: &Ids, disk: &File, name: &str, at: &Path, read_only: bool) -> Result<()> {
     // A loop device holds this lock until the last guest's mount is gone.
-    patiently(ErrorKind::ResourceBusy, || match if read_only { disk.try_lock_shared() } else { disk.try_lock() } {
-        Err(TryLockError::WouldBlock) => Err(io::Error::new(ErrorKind::ResourceBusy, "it is still mounted")),
-        locked => Ok(locked?),
+    patiently(ErrorKind::ResourceBusy, || {
+        match if read_only { disk.try_lock_shared() } else { disk.try_lock() } {
+            Err(TryLockError::WouldBlock) => {
+                Err(io::Error::new(ErrorKind::ResourceBusy, "it is still mounted"))
+            }
+            locked => Ok(locked?),
+        }
     })
     .map_err(|error| Error::from(error).context(format_args!("volume {name}")))?;
     let mut flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOATIME;
@@ -133,7 +144,8 @@ fn attach_disk(ids: &Ids, disk: &File, name: &str, at: &Path, read_only: bool) -
         mounts::require_clean(disk, name)?;
         flags |= MountFlags::RDONLY;
     }
-    let mounted = disk::device(disk).and_then(|device| Ok(mount(device.path(), at, "ext4", flags, c"discard,noinit_itable")?));
+    let mounted = disk::device(disk)
+        .and_then(|device| Ok(mount(device.path(), at, "ext4", flags, c"discard,noinit_itable")?));
     mounted.map_err(|error| Error::from(error).context(format_args!("cannot mount volume {name}")))?;
     Ok(if read_only { () } else { give_to_guest(ids, at)? })
 }
@@ -145,7 +157,9 @@ fn mapping(ids: &Ids, file: &Stat, (user, group): (u32, u32)) -> Result<OwnedFd>
         socket.write_all(&[0]).and_then(|()| socket.read_exact(&mut [0])).map_err(|_| Errno::PIPE)
     })?;
     let made = socket.read_exact(&mut [0]).and_then(|()| {
-        for (name, owner, map, id) in [("uid_map", file.st_uid, &ids.uids, user), ("gid_map", file.st_gid, &ids.gids, group)] {
+        for (name, owner, map, id) in
+            [("uid_map", file.st_uid, &ids.uids, user), ("gid_map", file.st_gid, &ids.gids, group)]
+        {
             let seen = map.to_host(map.shown(id)).ok_or(ErrorKind::InvalidInput)?;
             std::fs::write(format!("/proc/{child}/{name}"), format!("{owner} {seen} 1"))?;
         }

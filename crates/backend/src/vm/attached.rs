@@ -84,7 +84,9 @@ impl Attached {
         match () {
             () if self.share.is_some() => Some("the sandbox has a live mount"),
             () if !self.writable.is_empty() => Some("the sandbox has a writable volume"),
-            () => (!self.is_standard()).then_some("the sandbox has more than two disks for volumes and assets"),
+            () => {
+                (!self.is_standard()).then_some("the sandbox has more than two disks for volumes and assets")
+            }
         }
     }
 
@@ -92,8 +94,11 @@ impl Attached {
         if self.share.is_none() || kernel.has_driver("virtiofs")? {
             return Ok(());
         }
-        Err(Error::new(Code::Unsupported, format!("live mounts need virtio-fs, which Linux {} lacks", kernel.release))
-            .hint("use the distribution's kernel: `marcot kernel install --package`"))
+        Err(Error::new(
+            Code::Unsupported,
+            format!("live mounts need virtio-fs, which Linux {} lacks", kernel.release),
+        )
+        .hint("use the distribution's kernel: `marcot kernel install --package`"))
     }
 
     /// Whether the guest may hold writes that have to outlive it.

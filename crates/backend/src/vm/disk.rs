@@ -54,7 +54,9 @@ impl Disks {
             (Disk::Delta, self.delta.clone()),
             (Disk::Writable, self.writable.clone()),
         ];
-        own.map(|(disk, device)| (disk.serial().into(), device)).into_iter().chain(self.attached.disks.clone())
+        own.map(|(disk, device)| (disk.serial().into(), device))
+            .into_iter()
+            .chain(self.attached.disks.clone())
     }
 }
 

@@ -63,7 +63,8 @@ pub fn serve_files(argument: &OsStr) -> ! {
     };
     let backend = Arc::new(VhostUserFsBackend::new(files).unwrap_or_else(|error| failed(&error)));
     let memory = GuestMemoryAtomic::new(GuestMemoryMmap::new());
-    let mut daemon = VhostUserDaemon::new("share".into(), backend, memory).unwrap_or_else(|error| failed(&error));
+    let mut daemon =
+        VhostUserDaemon::new("share".into(), backend, memory).unwrap_or_else(|error| failed(&error));
     // SAFETY: nothing else in this process reads stdin.
     daemon.start(&mut unsafe { Listener::from_raw_fd(0) }).unwrap_or_else(|error| failed(&error));
     // It ends with an error, whichever way QEMU has gone.
@@ -80,8 +81,10 @@ fn owner(share: &Share, owners: &[(u32, u32)]) -> Result<(Uid, Gid)> {
     let (first, owner) = writable.next().unwrap_or((&share.binds[0], &owners[0]));
     if let Some((other, _)) = writable.find(|(_, other)| other.0 != owner.0) {
         let (first, other) = (first.source.display(), other.source.display());
-        return Err(Error::invalid(format!("{first} and {other} have different owners, and a VM writes as one user"))
-            .hint("mount one of them with :ro"));
+        return Err(Error::invalid(format!(
+            "{first} and {other} have different owners, and a VM writes as one user"
+        ))
+        .hint("mount one of them with :ro"));
     }
     Ok((Uid::from_raw(owner.0), Gid::from_raw(owner.1)))
 }
@@ -97,7 +100,8 @@ fn confine(share: &Share) -> Result<PassthroughFs> {
 
     let privileged = leave_namespaces(user, group).map_err(refused)?;
     // The library reopens files through this directory. As a mount of its own it has no parent.
-    let descriptors = File::open("/proc/self/fd").and_then(|dir| copy_tree(dir, false, None)).map_err(refused)?;
+    let descriptors =
+        File::open("/proc/self/fd").and_then(|dir| copy_tree(dir, false, None)).map_err(refused)?;
     let stage = Stage::new(Path::new("/proc")).map_err(refused)?;
     share.binds.iter().try_for_each(|bind| stage.bind(bind, |_| Ok(None)))?;
     drop(stage);
@@ -118,7 +122,9 @@ fn confine(share: &Share) -> Result<PassthroughFs> {
         proc_sfd_rawfd: Some(descriptors.into()),
         uid_map: everyone(user.as_raw(), share.user.0),
         gid_map: everyone(group.as_raw(), share.user.1),
-        guest_fd_limit: process::getrlimit(Resource::Nofile).current.map_or(u64::MAX, |it| it.saturating_sub(RESERVE)),
+        guest_fd_limit: process::getrlimit(Resource::Nofile)
+            .current
+            .map_or(u64::MAX, |it| it.saturating_sub(RESERVE)),
         ..Config::default()
     };
     // The library must find out that it has no `openat2`, whose mode no filter can see.
@@ -160,7 +166,11 @@ fn enter_stage(owner: Option<(Uid, Gid)>) -> io::Result<()> {
     process::chdir("/proc")?;
     process::pivot_root(".", ".")?;
     mount::unmount(".", UnmountFlags::DETACH)?;
-    mount::mount_remount("/", MountFlags::BIND | MountFlags::RDONLY | MountFlags::NOSUID | MountFlags::NODEV, c"")?;
+    mount::mount_remount(
+        "/",
+        MountFlags::BIND | MountFlags::RDONLY | MountFlags::NOSUID | MountFlags::NODEV,
+        c"",
+    )?;
     let each = (0..u64::BITS).map(|bit| CapabilitySet::from_bits_retain(1 << bit));
     each.map_while(|capability| thread::remove_capability_from_bounding_set(capability).ok()).count();
     owner.map_or(Ok(()), |(user, group)| become_user(user, group))?;

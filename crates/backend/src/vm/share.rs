@@ -48,7 +48,9 @@ impl Share {
         std::thread::Builder::new().name("share".into()).spawn(move || {
             let mut child = match { command }.spawn() {
                 Ok(child) => child,
-                Err(error) => return drop(tell.send(Err(Error::from(error).context("cannot start the file server")))),
+                Err(error) => {
+                    return drop(tell.send(Err(Error::from(error).context("cannot start the file server"))));
+                }
             };
             let _ = tell.send(confined(&mut child));
             let mut buffer = [0; 4096];
@@ -69,5 +71,7 @@ impl Share {
 /// The server's first words, which it says before any guest can reach it.
 fn confined(child: &mut Child) -> Result<()> {
     let said = child.stdout.take().map(|said| serde_json::Deserializer::from_reader(said).into_iter().next());
-    said.flatten().and_then(Result::ok).unwrap_or_else(|| Err(Error::internal("the file server did not start")))
+    said.flatten()
+        .and_then(Result::ok)
+        .unwrap_or_else(|| Err(Error::internal("the file server did not start")))
 }

@@ -61,7 +61,12 @@ pub fn launch(host: &Host, launch: &Launch) -> Result<Vm> {
     };
     let (restored, pids) =
         (matches!(launch.start, Start::Machine(_)), launch.setup.pids.or(launch.limits.pids));
-    guest.set_up(Setup { restored, pids, mounts: starter.attached.attachments.clone(), ..launch.setup.clone() })?;
+    guest.set_up(Setup {
+        restored,
+        pids,
+        mounts: starter.attached.attachments.clone(),
+        ..launch.setup.clone()
+    })?;
     layer.adopt(&starter.batch, &[guest.needs(), templates].concat())?;
     Ok(Vm::new(host.store.clone(), guest, layer))
 }
@@ -84,7 +89,13 @@ impl<'a> Starter<'a> {
         fs_err::create_dir_all(&launch.dir)?;
         let context = Context { host: host.clone(), platform, console: launch.console.clone() };
         let batch = host.store.begin()?;
-        Ok(Starter { context, launch, attached: Attached::open(&batch, launch)?, batch, boot_failed: Cell::new(false) })
+        Ok(Starter {
+            context,
+            launch,
+            attached: Attached::open(&batch, launch)?,
+            batch,
+            boot_failed: Cell::new(false),
+        })
     }
 
     /// Runs `start` under KVM, or under emulation if KVM is missing or turns out not to work.

@@ -57,6 +57,7 @@ impl Home {
             tree: self.image,
             start,
             limits: Limits::default(),
+            mounts: Default::default(),
             track: Some(Track { ignore: Vec::new(), captured: true }),
             setup: Setup { hostname: name.into(), machine_id: "1".repeat(32), ..Setup::default() },
             console: Arc::new(|bytes| eprint!("{}", String::from_utf8_lossy(bytes))),

@@ -12,13 +12,18 @@ const MAX_NAME: usize = 255;
 
 pub(super) fn check_name(name: &str) -> Result<()> {
     if ["", ".", ".."].contains(&name) || name.contains(['/', '\0']) || name.len() > MAX_NAME {
-        return Err(Error::invalid(format!("--asset: {name:?} is not the name of a file")).hint("write NAME=FILE, with no `/` in NAME"));
+        return Err(Error::invalid(format!("--asset: {name:?} is not the name of a file"))
+            .hint("write NAME=FILE, with no `/` in NAME"));
     }
     Ok(())
 }
 
 /// `inherited`, with these files as they are now.
-pub(crate) fn copy(batch: &Batch, inherited: Option<TreeId>, files: &BTreeMap<String, String>) -> Result<Option<TreeId>> {
+pub(crate) fn copy(
+    batch: &Batch,
+    inherited: Option<TreeId>,
+    files: &BTreeMap<String, String>,
+) -> Result<Option<TreeId>> {
     if files.is_empty() {
         return Ok(inherited);
     }

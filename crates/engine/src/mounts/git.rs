@@ -48,7 +48,9 @@ pub fn guards(dir: &Path) -> Result<BTreeMap<PathBuf, bool>> {
 fn exists(path: &Path) -> Result<bool> {
     match open_source(path, OFlags::PATH) {
         Err(error) if error.code == Code::NotFound || error.errno == Some(libc::ENOTDIR) => Ok(false),
-        Err(error) => Err(error.context("cannot keep the guest from git's files").hint("mount it with :ro, or use --repo")),
+        Err(error) => Err(error
+            .context("cannot keep the guest from git's files")
+            .hint("mount it with :ro, or use --repo")),
         Ok(_) => Ok(true),
     }
 }
@@ -66,7 +68,8 @@ fn submodules(text: &str) -> impl Iterator<Item = PathBuf> {
     let paths = text.lines().filter_map(|line| {
         let line = line.trim_start_matches('\u{feff}').trim_start();
         let setting = if line.starts_with('[') { line.split_once("\"]")?.1 } else { line };
-        let (_, value) = setting.split_once('=').filter(|(key, _)| key.trim().eq_ignore_ascii_case("path"))?;
+        let (_, value) =
+            setting.split_once('=').filter(|(key, _)| key.trim().eq_ignore_ascii_case("path"))?;
         let (mut path, mut quoted, mut letters) = (String::new(), false, value.trim().chars());
         while let Some(letter) = letters.next() {
             match letter {
@@ -78,7 +81,9 @@ fn submodules(text: &str) -> impl Iterator<Item = PathBuf> {
         }
         Some(PathBuf::from(path))
     });
-    paths.filter(|path| path.file_name().is_some() && path.components().all(|it| matches!(it, Component::Normal(_))))
+    paths.filter(|path| {
+        path.file_name().is_some() && path.components().all(|it| matches!(it, Component::Normal(_)))
+    })
 }
 
 #[cfg(test)]

@@ -43,7 +43,9 @@ pub(crate) fn check(options: &Options) -> Result<()> {
     for text in &options.mounts {
         let Mount { source, target, .. } = text.parse()?;
         let wrong = |problem: String| Err(Error::invalid(format!("-v {text}: {problem}")));
-        if RESERVED.iter().any(|dir| Path::new(&target).starts_with(dir)) || ["/etc", "/run"].contains(&&*target) {
+        if RESERVED.iter().any(|dir| Path::new(&target).starts_with(dir))
+            || ["/etc", "/run"].contains(&&*target)
+        {
             return wrong(format!("marcot itself manages {target}"));
         }
         if targets.contains(&PathBuf::from(&target)) {
@@ -66,21 +68,23 @@ pub(crate) fn against_machine_state(options: &Options) -> Option<&'static str> {
     match () {
         () if of(options).any(|it| is_live(&it)) => Some("a live mount"),
         () if of(options).any(|it| !it.read_only) => Some("a writable volume"),
-        () => (disks > marcot_backend::vm::SPARE_DISKS).then_some("more than two disks for volumes and assets"),
+        () => {
+            (disks > marcot_backend::vm::SPARE_DISKS).then_some("more than two disks for volumes and assets")
+        }
     }
 }
 
-/// The directories of the guest whose changes no undo takes back.
-pub(crate) fn writable(options: &Options) -> Vec<String> {
-    of(options).filter(|mount| !mount.read_only).map(|mount| mount.target).collect()
+/// What to say when the head moves, if the guest may have written to a mount.
+pub(crate) fn left_alone(options: &Options) -> Option<String> {
+    let targets: Vec<_> = of(options).filter(|mount| !mount.read_only).map(|mount| mount.target).collect();
+    (!targets.is_empty()).then(|| format!("mounts stay as they are: {}", targets.join(", ")))
 }
 
 /// Two sandboxes that write to the same files would not be independent.
 pub(crate) fn check_fork(options: &Options) -> Result<()> {
     let Some(mount) = of(options).find(|mount| !mount.read_only) else { return Ok(()) };
-    Err(Error::new(Code::Unsupported, format!("a fork cannot have the writable mount {mount}")).hint(format!(
-        "give the fork -v {mount}:ro; or use `marcot create --from`, which inherits no mount"
-    )))
+    Err(Error::new(Code::Unsupported, format!("a fork cannot have the writable mount {mount}"))
+        .hint(format!("give the fork -v {mount}:ro; or use `marcot create --from`, which inherits no mount")))
 }
 
 /// The directories that the mount points lie in. They belong in the first node, and the points in none.
@@ -96,7 +100,11 @@ fn anchor(path: &Path, kind: FileType) -> Result<String> {
     let path = std::path::absolute(path)?;
     let found = FileType::from_raw_mode(open_source(&path, OFlags::PATH)?.1.st_mode);
     let path = path.components().fold(PathBuf::new(), |mut path, part| {
-        if part == Component::ParentDir { drop(path.pop()) } else { path.push(part) }
+        if part == Component::ParentDir {
+            drop(path.pop())
+        } else {
+            path.push(part)
+        }
         path
     });
     let wrong = |problem: &str| Error::invalid(format!("{} {problem}", path.display()));
@@ -144,7 +152,11 @@ impl Engine {
                 let (found, is_here) = (self.volume(name), Path::new(name).is_dir());
                 let directory = format!("for the directory, write ./{name}");
                 match found {
-                    Err(error) if is_here => return Err(error.hint(format!("{directory}; for a volume, `marcot volume create {name}`"))),
+                    Err(error) if is_here => {
+                        return Err(
+                            error.hint(format!("{directory}; for a volume, `marcot volume create {name}`"))
+                        );
+                    }
                     Ok(_) if is_here => events.notice(format!("mounting the volume {name}; {directory}")),
                     found => drop(found?),
                 }
@@ -158,11 +170,13 @@ impl Engine {
         let home = fs_err::canonicalize(&self.home.root)?;
         let problem = if ["/proc", "/sys", "/dev"].iter().any(|kernel| dir.starts_with(kernel)) {
             "belongs to the host's kernel".into()
-        } else if home.starts_with(dir) || (dir.starts_with(&home) && !dir.starts_with(home.join(WORKTREES))) {
+        } else if home.starts_with(dir) || (dir.starts_with(&home) && !dir.starts_with(home.join(WORKTREES)))
+        {
             format!("overlaps marcot's own files in {}", home.display())
         } else {
             return Ok(());
         };
-        Err(Error::invalid(format!("cannot mount {}: it {problem}", dir.display())).hint("mount a narrower directory"))
+        Err(Error::invalid(format!("cannot mount {}: it {problem}", dir.display()))
+            .hint("mount a narrower directory"))
     }
 }

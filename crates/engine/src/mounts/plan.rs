@@ -1,20 +1,18 @@
 //! From a sandbox's options to the one ordered plan that both backends carry out. It is made anew for each
 //! start, since the host's directories may have changed.
 
-use std::io::{self, Read};
+use std::io::{self};
 use std::path::{Path, PathBuf};
 
 use marcot_api::{ASSETS_DIR, Code, Error, MountSource, Options, Result};
 use marcot_backend::mounts::{Bind, Mount, Mounts, Source, open_source};
-use marcot_store::{Kind, Store, TreeId};
+use marcot_store::TreeId;
 use rustix::fs::{Gid, Mode, OFlags, Uid};
 use rustix::io::Errno;
 
 use super::git;
 use crate::sandbox::Sandbox;
-use crate::{Engine, spec};
-
-const MAX_ACCOUNTS: u64 = 16 << 20;
+use crate::{Engine, graft, spec};
 
 #[derive(Clone, Debug, PartialEq)]
 struct Step {
@@ -62,8 +60,15 @@ impl Plan {
                 let target = outer.target.join(&path);
                 let seen = self.at(&target, self.0.len()).map(|index| &self.0[index]);
                 let mut own = self.0.iter().rev().filter(|step| !step.guard);
-                if own.find(|step| target.starts_with(&step.target)) == Some(outer) && seen.is_some_and(|it| !it.read_only) {
-                    self.insert(Step { target, source: Some(MountSource::Host(dir.join(path))), read_only, guard: true });
+                if own.find(|step| target.starts_with(&step.target)) == Some(outer)
+                    && seen.is_some_and(|it| !it.read_only)
+                {
+                    self.insert(Step {
+                        target,
+                        source: Some(MountSource::Host(dir.join(path))),
+                        read_only,
+                        guard: true,
+                    });
                 }
             }
         }
@@ -76,13 +81,19 @@ impl Plan {
             let steps = self.0.iter().filter(move |step| step.read_only == read_only && !step.guard);
             steps.filter_map(|step| Some((step, step.host()?)))
         };
-        for ((protected, dir), (outer, outer_dir)) in hosts(true).flat_map(|a| hosts(false).map(move |b| (a, b))) {
+        for ((protected, dir), (outer, outer_dir)) in
+            hosts(true).flat_map(|a| hosts(false).map(move |b| (a, b)))
+        {
             let Ok(place) = dir.strip_prefix(outer_dir).map(|path| outer.target.join(path)) else { continue };
             let seen = self.at(&place, self.0.len()).map(|index| &self.0[index]);
             if seen.is_some_and(|seen| !seen.read_only && seen.on_host(&place).as_deref() == Some(dir)) {
-                let (dir, target, place) = (dir.display(), protected.target.display(), place.components().as_path().display());
-                return Err(Error::new(Code::Ambiguous, format!("{dir} would be read-only at {target}, and writable at {place}"))
-                    .hint("make both read-only, or leave one out"));
+                let (dir, target, place) =
+                    (dir.display(), protected.target.display(), place.components().as_path().display());
+                return Err(Error::new(
+                    Code::Ambiguous,
+                    format!("{dir} would be read-only at {target}, and writable at {place}"),
+                )
+                .hint("make both read-only, or leave one out"));
             }
         }
         Ok(())
@@ -93,7 +104,8 @@ impl Plan {
             let targets = self.0.iter().filter(wanted).map(|step| step.target.display().to_string());
             Some(targets.collect::<Vec<_>>().join(", ")).filter(|list| !list.is_empty())
         };
-        let outside = list(|step| step.source.is_some() && !step.guard && (!step.read_only || step.host().is_some()));
+        let outside =
+            list(|step| step.source.is_some() && !step.guard && (!step.read_only || step.host().is_some()));
         let guarded = list(|step| step.guard && step.read_only);
         let outside = outside.map(|list| format!("live mounts and volumes are outside undo: {list}"));
         let guarded = guarded.map(|list| {
@@ -127,7 +139,8 @@ impl Engine {
     /// What a guest that starts from `tree` has mounted. Mount points in the host's directories are made.
     pub(crate) fn mounts(&self, sandbox: &Sandbox, tree: TreeId) -> Result<Mounts> {
         let assets = sandbox.record.assets.map(Source::Assets);
-        let mut list = Vec::from_iter(assets.map(|source| Mount { target: ASSETS_DIR.into(), read_only: true, source }));
+        let mut list =
+            Vec::from_iter(assets.map(|source| Mount { target: ASSETS_DIR.into(), read_only: true, source }));
         if sandbox.record.options.mounts.is_empty() {
             return Ok(Mounts { list, ..Mounts::default() });
         }
@@ -142,7 +155,10 @@ impl Engine {
             entries.push(outer.filter(|_| step.host().is_some()).map_or(list.len(), |outer| entries[outer]));
             let source = match (&step.source, list.get_mut(entries[index])) {
                 (None, _) => continue,
-                (Some(MountSource::Host(dir)), Some(Mount { target, source: Source::Host { inner, .. }, .. })) => {
+                (
+                    Some(MountSource::Host(dir)),
+                    Some(Mount { target, source: Source::Host { inner, .. }, .. }),
+                ) => {
                     let at = step.target.strip_prefix(target).map_err(Error::internal)?.into();
                     inner.push(Bind { source: dir.clone(), at, read_only: step.read_only });
                     continue;
@@ -152,13 +168,15 @@ impl Engine {
             };
             list.push(Mount { target: step.target.display().to_string(), read_only: step.read_only, source });
         }
-        Ok(Mounts { list, user: ids(self.store()?, tree, &sandbox.user(None))? })
+        // A user that the guest lacks fails every command, with a better message.
+        Ok(Mounts { list, user: graft::ids(self.store()?, tree, &sandbox.user(None)).unwrap_or_default() })
     }
 }
 
 /// Makes the directories that lead to `target` in a live mount. They belong to whoever owns what they are in.
 fn make_mount_point(outer: &Step, target: &Path) -> Result<()> {
-    let (Some(mut path), Ok(names)) = (outer.host().map(Path::to_owned), target.strip_prefix(&outer.target)) else {
+    let (Some(mut path), Ok(names)) = (outer.host().map(Path::to_owned), target.strip_prefix(&outer.target))
+    else {
         return Ok(());
     };
     let open = |path: &Path| open_source(path, OFlags::RDONLY | OFlags::DIRECTORY);
@@ -168,36 +186,25 @@ fn make_mount_point(outer: &Step, target: &Path) -> Result<()> {
             path.push(name);
             match rustix::fs::statat(&dir, name, rustix::fs::AtFlags::SYMLINK_NOFOLLOW) {
                 Err(Errno::NOENT) if outer.read_only => {
-                    return Err(Error::new(Code::NotFound, format!("the read-only mount has no {}", path.display()))
-                        .hint("make that directory first"));
+                    return Err(Error::new(
+                        Code::NotFound,
+                        format!("the read-only mount has no {}", path.display()),
+                    )
+                    .hint("make that directory first"));
                 }
-                Err(Errno::NOENT) => rustix::fs::mkdirat(&dir, name, Mode::from_raw_mode(0o777)).map_err(io::Error::from)?,
+                Err(Errno::NOENT) => {
+                    rustix::fs::mkdirat(&dir, name, Mode::from_raw_mode(0o777)).map_err(io::Error::from)?
+                }
                 _ => continue,
             }
             // Only root can, and needs to.
-            let _ = rustix::fs::fchown(open(&path)?.0, Some(Uid::from_raw(owner.st_uid)), Some(Gid::from_raw(owner.st_gid)));
+            let _ = rustix::fs::fchown(
+                open(&path)?.0,
+                Some(Uid::from_raw(owner.st_uid)),
+                Some(Gid::from_raw(owner.st_gid)),
+            );
         }
         open(&path).map(drop)
     };
     make().map_err(|error| error.context(format_args!("cannot mount on {}", target.display())))
-}
-
-/// The numbers of `USER[:GROUP]` in a guest with these files. What is unknown is root, and fails every command.
-fn ids(store: &Store, tree: TreeId, spec: &str) -> Result<(u32, u32)> {
-    let (user, group) = spec.split_once(':').unwrap_or((spec, ""));
-    // The two numbers in the line that has `wanted` as its name, or as the first of them.
-    let find = |file: &[u8], wanted: &str| -> Result<Option<(u32, Option<u32>)>> {
-        let mut text = Vec::new();
-        if let Some(Kind::File(blob)) = store.lookup(tree, &store.resolve(tree, file, true)?)?.map(|it| it.kind) {
-            store.blob_reader(blob).take(MAX_ACCOUNTS).read_to_end(&mut text)?;
-        }
-        let found = String::from_utf8_lossy(&text).lines().find_map(|line| match line.split(':').collect::<Vec<_>>()[..] {
-            [name, _, id, next, ..] if [name, id].contains(&wanted) => Some((id.parse().ok()?, next.parse().ok())),
-            _ => None,
-        });
-        Ok(found.or(wanted.parse().ok().map(|id| (id, None))))
-    };
-    let (user, own_group) = if user.is_empty() { None } else { find(b"/etc/passwd", user)? }.unwrap_or_default();
-    let group = if group.is_empty() { own_group } else { find(b"/etc/group", group)?.map(|(id, _)| id) };
-    Ok((user, group.unwrap_or(0)))
 }

@@ -52,7 +52,11 @@ impl Volume {
         }
         // Whoever held it before may have removed the volume.
         let (held, named) = (self.file.metadata()?, std::fs::metadata(self.dir.join(RECORD)));
-        if named.is_ok_and(|named| named.ino() == held.ino()) { Ok(true) } else { Err(no_such_volume(&self.name)) }
+        if named.is_ok_and(|named| named.ino() == held.ino()) {
+            Ok(true)
+        } else {
+            Err(no_such_volume(&self.name))
+        }
     }
 
     /// The sandboxes that mount it, and whether read-only.
@@ -89,26 +93,34 @@ impl Engine {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Err(no_such_volume(name)),
             file => File::from(file?),
         };
-        let record = serde_json::from_reader(io::BufReader::new(&file))
-            .map_err(|error| Error::new(Code::Corrupt, format!("cannot read {}: {error}", dir.join(RECORD).display())))?;
+        let record = serde_json::from_reader(io::BufReader::new(&file)).map_err(|error| {
+            Error::new(Code::Corrupt, format!("cannot read {}: {error}", dir.join(RECORD).display()))
+        })?;
         Ok(Volume { name: name.into(), dir, record, file })
     }
 
     pub(crate) fn create_volume(&self, VolumeCreate { name, size }: VolumeCreate) -> Result<VolumeInfo> {
         check_name(&name)?;
         if let Some(size) = size.filter(|size| !(MIN_DISK..=DISK_SIZE).contains(&size.0)) {
-            return Err(Error::invalid(format!("a volume cannot have --size {size}"))
-                .hint(format!("give it between {} and {}", Size(MIN_DISK), Size(DISK_SIZE))));
+            return Err(Error::invalid(format!("a volume cannot have --size {size}")).hint(format!(
+                "give it between {} and {}",
+                Size(MIN_DISK),
+                Size(DISK_SIZE)
+            )));
         }
         self.home.make()?;
         let dir = self.volumes_dir().join(&name);
         fs_err::create_dir_all(&dir)?;
         let mut draft = tempfile::NamedTempFile::new_in(&dir)?;
-        draft.write_all(&serde_json::to_vec(&Record { created: Timestamp::now(), size }).map_err(Error::internal)?)?;
+        draft.write_all(
+            &serde_json::to_vec(&Record { created: Timestamp::now(), size }).map_err(Error::internal)?,
+        )?;
         draft.as_file().sync_all()?;
         draft.persist_noclobber(dir.join(RECORD)).map_err(|failure| match failure.error.kind() {
-            io::ErrorKind::AlreadyExists => Error::new(Code::AlreadyExists, format!("there already is a volume named {name}"))
-                .hint(format!("choose another name, or `marcot volume rm {name}` first")),
+            io::ErrorKind::AlreadyExists => {
+                Error::new(Code::AlreadyExists, format!("there already is a volume named {name}"))
+                    .hint(format!("choose another name, or `marcot volume rm {name}` first"))
+            }
             _ => failure.error.into(),
         })?;
         dir.ancestors().take(3).try_for_each(|dir| File::open(dir)?.sync_all())?;
@@ -156,7 +168,10 @@ impl Engine {
             let volume = self.volume(name)?;
             if !volume.try_lock(mount.read_only)? {
                 let all = self.sandboxes()?;
-                let others = volume.users(&all).into_iter().filter(|(it, _)| it.id != sandbox.id && it.dir.is_locked());
+                let others = volume
+                    .users(&all)
+                    .into_iter()
+                    .filter(|(it, _)| it.id != sandbox.id && it.dir.is_locked());
                 let others: Vec<_> = others.map(|(it, _)| &*it.name).collect();
                 let others = if others.is_empty() { "another sandbox".into() } else { others.join(", ") };
                 return Err(Error::new(Code::Busy, format!("volume {name} is in use by {others}"))

@@ -152,13 +152,16 @@ impl Engine {
         }
     }
 
-    pub(super) async fn update(&self, request: Update, events: &Events) -> Result<SandboxInfo> {
+    pub(super) async fn update(&self, mut request: Update, events: &Events) -> Result<SandboxInfo> {
+        request.options = self.anchor_sources(request.options, events).await?;
         let (mut sandbox, _lock) = match self.ask(&request.sandbox, request.clone(), events).await? {
             Asked::Answered(reply) => return typed(reply),
             Asked::AtRest(sandbox, lock) => (sandbox, lock),
         };
+        let (batch, assets) = (self.store()?.begin()?, request.options.assets.clone());
         sandbox.update(request)?;
-        self.store()?.write(|catalog| sandbox.save(catalog))?;
+        sandbox.record.assets = crate::mounts::assets::copy(&batch, sandbox.record.assets, &assets)?;
+        batch.commit(|catalog| sandbox.pin_image(catalog).and_then(|()| sandbox.save(catalog)))?;
         Logbook::new(&sandbox).event(LifecycleKind::Updated, "");
         Ok(sandbox.info())
     }

@@ -14,7 +14,7 @@ use crate::link::Tether;
 use crate::logbook::Logbook;
 use crate::sandbox::{Layer, Lock, Record, Sandbox};
 use crate::wire::{Order, typed};
-use crate::{Engine, random_hex, short, spec};
+use crate::{Engine, mounts, random_hex, short, spec};
 
 const MAX_FORKS: u32 = 1000;
 
@@ -27,6 +27,7 @@ pub(super) struct Plan {
     config: ImageConfig,
     image: Hash,
     image_tree: TreeId,
+    assets: Option<TreeId>,
     /// Keeps all of the above from being collected, and holds what is new of it.
     batch: Batch,
     hold: Option<String>,
@@ -143,6 +144,7 @@ impl Engine {
             return Err(Error::new(Code::AlreadyExists, format!("there already is a sandbox named {name}"))
                 .hint("choose another name, or use --replace"));
         }
+        let options = self.anchor_sources(options, events).await?;
         let plan = match (request.image, request.from) {
             (Some(image), None) => {
                 let events = events.clone();
@@ -201,8 +203,9 @@ impl Engine {
                 self.clear_away(name, events).await?;
             }
         }
+        let options = self.anchor_sources(request.options, events).await?;
         let parent = self.parent(&request.reference, !request.files, events).await?;
-        let plan = self.plan_from_node(&parent, request.options, request.files, events)?;
+        let plan = self.plan_from_node(&parent, options, request.files, events)?;
         let mut tethers = self.raise(&Plan { hold: request.hold, ..plan }, names, events).await?;
         let mut sandboxes = Vec::new();
         for tether in &mut tethers {
@@ -243,14 +246,19 @@ impl Engine {
         let batch = self.store()?.begin()?;
         let image = self.images(events)?.ensure(&batch, &name, pull)?;
         let image_tree = root(&batch, &image)?;
-        let mounts = spec::tmpfs(&options)?;
+        let (tmpfs, parents) = (spec::tmpfs(&options)?, mounts::parents(&options));
         let tree = with_dirs(
             &batch,
             image_tree,
-            mounts.iter().map(|it| &*it.path).chain(options.workdir.as_deref()),
+            tmpfs
+                .iter()
+                .map(|it| &*it.path)
+                .chain(parents.iter().map(String::as_str))
+                .chain(options.workdir.as_deref()),
         )?;
         Ok(Plan {
             seed: Seed::Tree(tree),
+            assets: mounts::assets::copy(&batch, None, &options.assets)?,
             options,
             image_name: name,
             config: image.config,
@@ -271,7 +279,9 @@ impl Engine {
         let Parent { node, sandbox, stopped } = parent;
         require_runnable(node)?;
         let base = sandbox.as_ref().map(|it| inherited(&it.record, options.backend)).unwrap_or_default();
+        let new_assets = options.assets.clone();
         let options = with_default_backend(spec::overlay(base, options))?;
+        sandbox.iter().try_for_each(|_| mounts::check_fork(&options))?;
         let mut live = node.machine.is_some() && !files && !stopped;
         if live && options.backend == Some(Backend::Namespace) {
             events.notice(format!(
@@ -287,6 +297,11 @@ impl Engine {
             maker.filter(|it| it.record.image_tree == image_tree).map_or(image.id, |it| it.record.image);
         Ok(Plan {
             seed: Seed::Node { id: node.id, live },
+            assets: mounts::assets::copy(
+                &batch,
+                sandbox.as_ref().and_then(|it| it.record.assets),
+                &new_assets,
+            )?,
             options,
             image_name,
             config: image.config,
@@ -396,6 +411,7 @@ impl Engine {
                     let record = Record {
                         image: plan.image_name.clone(),
                         image_tree: plan.image_tree,
+                        assets: plan.assets,
                         config: plan.config.clone(),
                         backend,
                         history,

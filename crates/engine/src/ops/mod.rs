@@ -8,6 +8,7 @@ mod delivery;
 pub(crate) mod describe;
 mod doctor;
 mod exec;
+mod host_files;
 mod images;
 mod import;
 mod logs;
@@ -116,7 +117,7 @@ impl Engine {
             R::Gc(it) => json(self.collect(it.caches)),
             R::Fsck(_) => json(self.store()?.fsck()),
             R::Df(_) => json(self.space()),
-            other => self.perform_on_images(other, events),
+            other => self.perform_on_host_files(other, events),
         }
     }
 }

@@ -155,6 +155,7 @@ impl Supervisor {
         if let Some(machine) = self.retire() {
             machine.agent().close("the sandbox has ended");
         }
+        *locked(&self.holdings) = Default::default();
         let settled = self.settle(&rest, removed.then_some(purge)).await;
         self.ended.send_replace(true);
         settled.map(|()| rest.warning)

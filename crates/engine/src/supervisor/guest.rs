@@ -77,6 +77,7 @@ impl Supervisor {
 
     async fn start_up(self: &Arc<Self>, events: &Events) -> Result<()> {
         let mut timeline = self.timeline.lock().await;
+        self.take_holdings(events).await?;
         let sandbox = self.sandbox().clone();
         let (head, record) = (timeline.head.clone(), &sandbox.record);
         let (fresh, kept) = (
@@ -160,6 +161,7 @@ impl Supervisor {
             tree: origin.tree,
             start: origin.start,
             limits: sandbox.limits(),
+            mounts: self.engine.mounts(&sandbox, origin.tree)?,
             track: sandbox.track(origin.known)?,
             setup: sandbox.setup()?,
             console: Arc::new(move |text| log.console(Some(text))),

@@ -6,6 +6,7 @@ mod exec;
 mod files;
 mod guest;
 mod guest_calls;
+mod holdings;
 mod input;
 mod job;
 mod ledger;
@@ -47,6 +48,7 @@ struct Supervisor {
     lock: Mutex<Option<Lock>>,
     log: Arc<Logbook>,
     guest: Mutex<Option<Guest>>,
+    holdings: Mutex<holdings::Holdings>,
     /// Held for each capture, each move of the head and each start of a job, which puts them in one order.
     timeline: tokio::sync::Mutex<Timeline>,
     jobs: Jobs,
@@ -76,6 +78,7 @@ impl Supervisor {
             sandbox: sandbox.into(),
             lock: Some(lock).into(),
             guest: Mutex::default(),
+            holdings: Mutex::default(),
             presence: Presence::new(),
             started: Instant::now(),
             visiting,

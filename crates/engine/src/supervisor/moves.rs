@@ -194,6 +194,7 @@ impl Supervisor {
             _ => self.restart(&mut timeline, target.tree, abandoned, events).await?,
         }
 
+        crate::mounts::left_alone(&sandbox.record.options).into_iter().for_each(|it| events.notice(it));
         let previous = timeline.head.clone();
         let mut moved = self.sandbox().clone();
         if let Some((image, tree)) = image {
@@ -267,7 +268,7 @@ impl Supervisor {
     /// Whether the guest has files that no node holds, which a new root would lose.
     fn has_more_than_its_tree(&self) -> bool {
         let options = &self.sandbox().record.options;
-        !options.ignore.is_empty() || !options.tmpfs.is_empty()
+        !options.ignore.is_empty() || !options.tmpfs.is_empty() || !options.mounts.is_empty()
     }
 
     fn is_new_root_quicker(&self, from: TreeId, to: TreeId) -> Result<bool> {

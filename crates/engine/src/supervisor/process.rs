@@ -30,7 +30,12 @@ const FAREWELL: Duration = Duration::from_secs(60);
 pub fn run_internal() {
     CAN_SUPERVISE.store(true, Ordering::Relaxed);
     let mut args = std::env::args_os().skip(1);
-    if args.next().is_some_and(|verb| verb == SUPERVISE) {
+    let verb = args.next().unwrap_or_default();
+    if verb == marcot_backend::vm::SERVE_FILES {
+        marcot_backend::vm::serve_files(&args.next().unwrap_or_default());
+    } else if verb == marcot_model::SERVE_MODEL {
+        marcot_model::keep_server(args.collect());
+    } else if verb == SUPERVISE {
         let outcome = supervise(&args.collect::<Vec<_>>());
         std::process::exit(outcome.map_or_else(
             |error| {

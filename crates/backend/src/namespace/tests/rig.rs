@@ -165,6 +165,7 @@ impl Rig {
             tree: self.image,
             start,
             limits: Limits::default(),
+            mounts: Default::default(),
             track: Some(Track { ignore: Vec::new(), captured: start == Start::Fresh }),
             setup: Setup { hostname: "box".into(), machine_id: "0".repeat(32), ..Setup::default() },
             console: Arc::new(|words| eprint!("{}", String::from_utf8_lossy(words))),
