@@ -53,7 +53,7 @@ pub struct Staged {
 
 impl Drop for Staged {
     fn drop(&mut self) {
-        self.at.iter().for_each(|at| drop(unmount(at, UnmountFlags::DETACH)));
+        let _ = self.at.as_ref().map(|at| unmount(at, UnmountFlags::DETACH));
     }
 }
 

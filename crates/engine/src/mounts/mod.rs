@@ -100,10 +100,9 @@ fn anchor(path: &Path, kind: FileType) -> Result<String> {
     let path = std::path::absolute(path)?;
     let found = FileType::from_raw_mode(open_source(&path, OFlags::PATH)?.1.st_mode);
     let path = path.components().fold(PathBuf::new(), |mut path, part| {
-        if part == Component::ParentDir {
-            drop(path.pop())
-        } else {
-            path.push(part)
+        match part {
+            Component::ParentDir => _ = path.pop(),
+            part => path.push(part),
         }
         path
     });
