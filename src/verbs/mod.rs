@@ -8,9 +8,11 @@ mod files;
 mod history;
 mod host_files;
 mod image;
+mod mcp;
 mod options;
 mod sandbox;
 mod serve;
+mod ssh;
 mod system;
 mod transfer;
 
@@ -32,6 +34,9 @@ pub enum Verb {
     /// Copy files into, out of or between sandboxes
     #[command(after_help = copy::HELP)]
     Cp(copy::Cp),
+    /// Reach a sandbox with ssh, scp, sftp, rsync or an editor; the image needs no sshd
+    #[command(after_help = ssh::HELP)]
+    Ssh(ssh::Ssh),
     /// Read and change the files of a running sandbox; the image needs no tools
     #[command(subcommand)]
     Fs(files::Verb),
@@ -46,6 +51,9 @@ pub enum Verb {
     /// Offer the API on a Unix socket or over HTTP
     #[command(after_help = serve::HELP)]
     Serve(serve::Serve),
+    /// Give a model sandboxes, as an MCP server on stdin and stdout
+    #[command(after_help = mcp::HELP)]
+    Mcp(mcp::Mcp),
     #[command(flatten)]
     System(system::Verb),
 }
@@ -53,7 +61,7 @@ pub enum Verb {
 impl Verb {
     /// Whether it exits with the status of a command in the guest.
     pub fn runs_command(&self) -> bool {
-        matches!(self, Verb::Command(_))
+        matches!(self, Verb::Command(_) | Verb::Ssh(_))
     }
 
     pub async fn run(self, out: &Output) -> Result<Status> {
@@ -62,12 +70,14 @@ impl Verb {
             Verb::Command(verb) => verb.run(&session().map_err(|error| error.started(Started::No))?).await,
             Verb::Sandbox(verb) => verb.run(&session()?).await,
             Verb::Cp(verb) => verb.run(&session()?).await,
+            Verb::Ssh(verb) => verb.run(&session()?).await,
             Verb::Fs(verb) => verb.run(&session()?).await,
             Verb::History(verb) => verb.run(&session()?).await,
             Verb::Transfer(verb) => verb.run(&session()?).await,
             Verb::Image(verb) => verb.run(&session()?).await,
             Verb::HostFiles(verb) => verb.run(&session()?).await,
             Verb::Serve(verb) => verb.run(out).await,
+            Verb::Mcp(verb) => verb.run(&session()?).await,
             Verb::System(verb) => verb.run(out).await,
         }
     }

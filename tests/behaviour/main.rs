@@ -25,6 +25,7 @@ mod machines;
 mod models;
 mod mounts;
 mod reading;
+mod ssh;
 mod storage;
 mod terminal;
 mod transfer;
@@ -51,6 +52,7 @@ fn main() -> std::process::ExitCode {
         models::CASES,
         mounts::CASES,
         reading::CASES,
+        ssh::CASES,
         storage::CASES,
         terminal::CASES,
         transfer::CASES,
