@@ -155,12 +155,12 @@ pub enum Kernel {
         package: Option<Option<String>>,
         /// A kernel that is installed on the host
         #[arg(long, value_name = "RELEASE", group = "source")]
-        host: Option<Option<String>>,
+        from_host: Option<Option<String>>,
         /// The hash that the file must have; a URL needs one
-        #[arg(long, value_name = "HEX", requires = "file", conflicts_with_all = ["package", "host"])]
+        #[arg(long, value_name = "HEX", requires = "file", conflicts_with_all = ["package", "from_host"])]
         sha256: Option<String>,
         /// The modules of a kernel image that is a local file
-        #[arg(long, value_name = "DIR", requires = "file", conflicts_with_all = ["package", "host"])]
+        #[arg(long, value_name = "DIR", requires = "file", conflicts_with_all = ["package", "from_host"])]
         modules: Option<PathBuf>,
     },
     /// List kernels
@@ -294,8 +294,8 @@ fn describe(image: &ImageInfo) -> String {
 impl Kernel {
     async fn run(self, session: &Session<'_>) -> Result<Status> {
         match self {
-            Kernel::Install { file, package, host, sha256, modules } => {
-                let source = match (file, package, host) {
+            Kernel::Install { file, package, from_host, sha256, modules } => {
+                let source = match (file, package, from_host) {
                     (Some(file), ..) => file_or_url(file, sha256, modules)?,
                     (_, Some(name), _) => KernelSource::Package { name },
                     (.., Some(release)) => KernelSource::Host { release },

@@ -9,6 +9,7 @@ mod history;
 mod host_files;
 mod image;
 mod mcp;
+mod network;
 mod options;
 mod sandbox;
 mod serve;
@@ -45,6 +46,8 @@ pub enum Verb {
     #[command(flatten)]
     Transfer(transfer::Verb),
     #[command(flatten)]
+    Network(network::Verb),
+    #[command(flatten)]
     Image(image::Verb),
     #[command(flatten)]
     HostFiles(host_files::Verb),
@@ -74,6 +77,7 @@ impl Verb {
             Verb::Fs(verb) => verb.run(&session()?).await,
             Verb::History(verb) => verb.run(&session()?).await,
             Verb::Transfer(verb) => verb.run(&session()?).await,
+            Verb::Network(verb) => verb.run(&session()?).await,
             Verb::Image(verb) => verb.run(&session()?).await,
             Verb::HostFiles(verb) => verb.run(&session()?).await,
             Verb::Serve(verb) => verb.run(out).await,

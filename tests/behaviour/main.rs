@@ -24,7 +24,9 @@ mod logs;
 mod machines;
 mod models;
 mod mounts;
+mod quarantine;
 mod reading;
+mod serving;
 mod ssh;
 mod storage;
 mod terminal;
@@ -51,7 +53,9 @@ fn main() -> std::process::ExitCode {
         machines::CASES,
         models::CASES,
         mounts::CASES,
+        quarantine::CASES,
         reading::CASES,
+        serving::CASES,
         ssh::CASES,
         storage::CASES,
         terminal::CASES,

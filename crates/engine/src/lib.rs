@@ -11,6 +11,7 @@ mod lifecycle;
 mod link;
 mod logbook;
 mod mounts;
+mod network;
 mod ops;
 mod sandbox;
 mod served;

@@ -10,6 +10,7 @@ use marcot_backend::Limits;
 use marcot_protocol::job::{self, Spawn};
 use marcot_protocol::{Setup, Tmpfs, Track};
 
+use crate::network;
 use crate::sandbox::{Record, Sandbox};
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -30,6 +31,7 @@ pub(crate) fn overlay(mut base: Options, over: Options) -> Options {
         base.extend(more);
         base
     }
+    let net = network::mode(&base, &over);
     base.env.extend(over.env);
     base.labels.extend(over.labels);
     Options {
@@ -64,11 +66,11 @@ pub(crate) fn overlay(mut base: Options, over: Options) -> Options {
         ignore: joined(base.ignore, over.ignore),
         guest_history: over.guest_history.or(base.guest_history),
 
-        net: over.net.or(base.net),
+        net,
         allow: joined(base.allow, over.allow),
         deny: joined(base.deny, over.deny),
         ports: joined(base.ports, over.ports),
-        network: over.network.or(base.network),
+        network: over.network.or(base.network).filter(|name| name != network::NONE),
         dns: if over.dns.is_empty() { base.dns } else { over.dns },
         proxy: over.proxy.or(base.proxy),
         upstream_ca: joined(base.upstream_ca, over.upstream_ca),
@@ -104,21 +106,44 @@ pub(crate) fn files_only(what: &str) -> Error {
     .hint("use --backend vm")
 }
 
+/// Why the memory of a sandbox with these options cannot be saved, if it cannot.
+pub(crate) fn against_memory(options: &Options) -> Option<&'static str> {
+    let reasons = [
+        (!options.secret_files.is_empty(), "--secret-file puts a secret in its memory"),
+        (!options.mounts.is_empty(), "a live mount or a volume cannot be rolled back with its memory"),
+    ];
+    reasons.into_iter().find_map(|(holds, reason)| holds.then_some(reason))
+}
+
+/// Refuses `what`, unless a sandbox with these options can keep memory and processes.
+pub(crate) fn require_memory(options: &Options, what: &str) -> Result<()> {
+    if options.backend == Some(Backend::Namespace) {
+        return Err(files_only(what));
+    }
+    against_memory(options).map_or(Ok(()), |reason| {
+        Err(Error::new(
+            Code::Unsupported,
+            format!("{what} needs memory and processes, and this sandbox keeps files only: {reason}"),
+        )
+        .hint("do without the one or the other"))
+    })
+}
+
 /// Checks the options, and settles the backend and the kind of history.
 pub(crate) fn settle(options: &Options) -> Result<(Backend, History)> {
     let backend = options.backend.unwrap_or_default();
-    let history = match (backend, options.history) {
-        (Backend::Namespace, Some(History::Machine)) => return Err(files_only("--history machine")),
-        (_, Some(history)) => history,
-        (Backend::Vm, None) => History::Machine,
-        (Backend::Namespace, None) => History::Files,
+    let history = match options.history {
+        Some(History::Machine) => require_memory(options, "--history machine").map(|()| History::Machine)?,
+        Some(history) => history,
+        None if backend == Backend::Vm && against_memory(options).is_none() => History::Machine,
+        None => History::Files,
     };
-    if options.on_idle == Some(OnIdle::Suspend) && backend == Backend::Namespace {
-        return Err(files_only("--on-idle suspend"));
+    if options.on_idle == Some(OnIdle::Suspend) {
+        require_memory(options, "--on-idle suspend")?;
     }
     let suspends = options.on_expiry == Some(marcot_api::OnExpiry::Suspend);
-    if suspends && backend == Backend::Namespace {
-        return Err(files_only("--on-expiry suspend"));
+    if suspends {
+        require_memory(options, "--on-expiry suspend")?;
     }
     let require = |holds: bool, problem: &str| if holds { Ok(()) } else { Err(Error::invalid(problem)) };
     let recorded = history != History::Off;
@@ -156,6 +181,7 @@ pub(crate) fn settle(options: &Options) -> Result<(Backend, History)> {
             &format!("`{name}` is no host name: use up to {MAX_HOSTNAME} letters, digits, `-` and `.`"),
         )?;
     }
+    network::config(options)?;
     check_env(&options.env)?;
     check_rlimits(&options.rlimits)?;
     crate::supervisor::services::in_order(options)?;
@@ -228,6 +254,9 @@ pub(crate) fn main_argv(record: &Record, arguments: Vec<Text>) -> Vec<Text> {
 
 impl Sandbox {
     pub fn update(&mut self, update: Update) -> Result<()> {
+        self.require_free()?;
+        let mut options = self.record.options.clone();
+        network::remove(&mut options, &update)?;
         let (name, record, new) = (&self.name, &mut self.record, update.options);
         if new.backend.is_some_and(|it| it != record.backend)
             || new.disk.is_some_and(|it| Some(it) != record.options.disk)
@@ -244,7 +273,7 @@ impl Sandbox {
             )
             .hint(format!("`marcot stop {name}` first; its files are kept")));
         }
-        let mut options = overlay(record.options.clone(), new);
+        let mut options = overlay(options, new);
         options.labels.retain(|key, _| !update.remove_labels.contains(key));
         (_, record.history) = settle(&options)?;
         record.options = options;
@@ -285,6 +314,14 @@ impl Sandbox {
             pids: options.pids,
             ..Setup::default()
         })
+    }
+
+    /// The sandbox as the guest that captures its evidence has it: with a journal that leaves nothing out.
+    pub fn for_evidence(mut self) -> Sandbox {
+        let Options { cpus, memory, disk, .. } = self.record.options;
+        self.record.options = Options { cpus, memory, disk, ..Options::default() };
+        self.record.history = History::Manual;
+        self
     }
 
     /// Mount points are left alone too: an undo that removed one would take its mount away.
