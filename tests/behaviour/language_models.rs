@@ -2,7 +2,6 @@
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
-use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use rustix::process::Signal;
@@ -114,12 +113,6 @@ fn hash(bytes: &[u8]) -> String {
 
 fn gguf(length: usize) -> Vec<u8> {
     [b"GGUF", &noise(length - 4)[..]].concat()
-}
-
-fn fixture(name: &str) -> PathBuf {
-    let default = || Path::new(env!("CARGO_MANIFEST_DIR")).join("target/fixtures");
-    let path = std::env::var_os("MARCOT_FIXTURES").map_or_else(default, PathBuf::from).join(name);
-    path.canonicalize().unwrap_or_else(|_| panic!("{} is missing; `make tools` makes it", path.display()))
 }
 
 fn with_llama(command: Cmd) -> Cmd {

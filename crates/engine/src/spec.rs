@@ -108,11 +108,8 @@ pub(crate) fn files_only(what: &str) -> Error {
 
 /// Why the memory of a sandbox with these options cannot be saved, if it cannot.
 pub(crate) fn against_memory(options: &Options) -> Option<&'static str> {
-    let reasons = [
-        (!options.secret_files.is_empty(), "--secret-file puts a secret in its memory"),
-        (!options.mounts.is_empty(), "a live mount or a volume cannot be rolled back with its memory"),
-    ];
-    reasons.into_iter().find_map(|(holds, reason)| holds.then_some(reason))
+    let secret = (!options.secret_files.is_empty()).then_some("--secret-file puts a secret in its memory");
+    secret.or_else(|| crate::mounts::against_memory(options))
 }
 
 /// Refuses `what`, unless a sandbox with these options can keep memory and processes.

@@ -43,7 +43,7 @@ pub static BUSYBOX: LazyLock<PathBuf> = LazyLock::new(|| {
     found.expect("the tests need busybox-static")
 });
 
-fn fixture(name: &str) -> PathBuf {
+pub fn fixture(name: &str) -> PathBuf {
     let default = || Path::new(env!("CARGO_MANIFEST_DIR")).join("target/fixtures");
     let path = std::env::var_os("MARCOT_FIXTURES").map_or_else(default, PathBuf::from).join(name);
     path.canonicalize().unwrap_or_else(|_| panic!("{} is missing; `make test` makes it", path.display()))

@@ -62,15 +62,18 @@ pub(crate) fn check(options: &Options) -> Result<()> {
     options.assets.keys().try_for_each(|name| assets::check_name(name))
 }
 
-/// What of these options cannot be rolled back with a machine's memory.
-pub(crate) fn against_machine_state(options: &Options) -> Option<&'static str> {
+/// Why these mounts keep a machine's memory from being saved, if they do.
+pub(crate) fn against_memory(options: &Options) -> Option<&'static str> {
     let disks = of(options).count() + usize::from(!options.assets.is_empty());
     match () {
-        () if of(options).any(|it| is_live(&it)) => Some("a live mount"),
-        () if of(options).any(|it| !it.read_only) => Some("a writable volume"),
-        () => {
-            (disks > marcot_backend::vm::SPARE_DISKS).then_some("more than two disks for volumes and assets")
+        () if of(options).any(|it| is_live(&it)) => {
+            Some("a live mount cannot be rolled back with its memory")
         }
+        () if of(options).any(|it| !it.read_only) => {
+            Some("a writable volume cannot be rolled back with its memory")
+        }
+        () => (disks > marcot_backend::vm::SPARE_DISKS)
+            .then_some("saved memory has room for two volumes, or one and assets"),
     }
 }
 

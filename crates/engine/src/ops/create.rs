@@ -298,6 +298,10 @@ impl Engine {
             ));
             live = false;
         }
+        if let Some(reason) = spec::against_memory(&options).filter(|_| live) {
+            events.notice(format!("the processes of node {} stay behind: {reason}", short(node.id)));
+            live = false;
+        }
         let batch = self.store()?.begin()?;
         let (image, image_tree) = root_of(&batch, node.image)?;
         let maker = sandbox.clone().map_or_else(|| self.stored(&node.sandbox), |it| Ok(Some(it)))?;

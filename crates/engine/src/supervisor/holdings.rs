@@ -3,6 +3,7 @@
 use std::fs::File;
 
 use marcot_api::Result;
+use marcot_gateway::{Endpoint, Service};
 use marcot_model::Lease;
 
 use super::{Supervisor, locked};
@@ -11,7 +12,7 @@ use crate::io::Events;
 #[derive(Default)]
 pub(super) struct Holdings {
     _volumes: Vec<File>,
-    pub model: Option<Lease>,
+    model: Option<Lease>,
 }
 
 impl Supervisor {
@@ -27,6 +28,11 @@ impl Supervisor {
             Ok(Holdings { _volumes, model: model.map(|model| models.serve(&model)).transpose()? })
         });
         let holdings = holdings.await?;
+        locked(&self.network.services).extend(holdings.model.iter().map(|lease| Service {
+            name: marcot_model::HOST.into(),
+            port: 80,
+            endpoint: Endpoint::Unix(lease.socket.clone()),
+        }));
         *locked(&self.holdings) = holdings;
         Ok(())
     }

@@ -202,7 +202,7 @@ impl Supervisor {
         let is_origin = target.facts.kind == NodeKind::Base || target.id == sandbox.base;
         match target.machine {
             _ if processes == Processes::Keep => self.rewrite(&mut timeline, target.tree).await?,
-            Some(machine) if live && sandbox.record.backend == Backend::Vm => {
+            Some(machine) if live && crate::spec::require_memory(&sandbox.record.options, "").is_ok() => {
                 self.launch(&mut timeline, Origin::new(Start::Machine(machine), target.tree), events).await?;
             }
             None if live && sandbox.record.history == History::Machine && !is_origin => {
