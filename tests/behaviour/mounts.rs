@@ -100,12 +100,12 @@ fn a_mount_is_outside_history_and_outlives_a_restart(t: &World) {
     let name = t.name();
     let created = t.marcot(["create", "--name", &name, "-v", "./src:/mnt/deep/src", BUSYBOX]).run().exits(0);
     assert_has!(created.stderr, "outside undo: /mnt/deep/src");
-    assert_eq!(created.stderr.contains("files"), t.is_vm(), "{created:?}");
+    assert_eq!(created.stderr.contains("file history"), t.is_vm(), "{created:?}");
     let sb = t.named(&name);
     assert_eq!(sb.info().history, History::Files);
     sb.sh("echo one > /mnt/deep/src/f; echo one > /f");
     let changes: Changes = t.marcot(["diff", &name]).data();
-    assert_eq!(Vec::from_iter(changes.changes.iter().map(|it| it.path.to_string())), ["/f"]);
+    assert_eq!(Vec::from_iter(changes.changes.iter().map(|it| &*it.path.path)), ["/f"]);
 
     assert_has!(sb.verb("undo").run().exits(0).stderr, "/mnt/deep/src");
     assert_eq!(sb.sh("test ! -e /f; cat /mnt/deep/src/f"), "one\n");
