@@ -21,7 +21,7 @@ cases! {
 
 fn both_sides_see_the_same_files_and_the_host_user_owns_them(t: &World) {
     t.host_sh("mkdir 'my src'; cd 'my src'; echo host > note; chmod 600 note; echo secret > ../outside");
-    t.host_sh("cd 'my src'; ln -s ../outside up; ln -s $PWD/../outside absolute");
+    t.host_sh("ln -s ../outside 'my src/up'; ln -s $PWD/outside 'my src/absolute'");
     let name = t.name();
     t.marcot(["create", "--name", &name, "-v", "./my src:/work", "-w", "/work", BUSYBOX]).ok();
     let sb = t.named(&name);
@@ -34,7 +34,7 @@ fn both_sides_see_the_same_files_and_the_host_user_owns_them(t: &World) {
     t.host_sh("cd 'my src'; echo longer than before > note; chmod +x note; rm link");
     assert_eq!(sb.sh("cat note; test -x note; test ! -L link"), "longer than before\n");
     assert_eq!(sb.sh("cat up absolute ../outside 2>&1 | grep -c 'No such file'"), "3\n");
-    assert_eq!(sb.read("/work/dir/tool").unwrap(), b"echo ran\n");
+    assert_eq!(sb.read("dir/tool").unwrap(), b"echo ran\n");
 }
 
 fn nested_mounts_work_in_any_order_and_read_only_holds_against_root(t: &World) {

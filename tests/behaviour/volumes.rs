@@ -102,7 +102,7 @@ fn assets_are_read_only_copies(t: &World) {
         "Read-only"
     );
     sb.verb("undo").ok();
-    assert_eq!(sb.read("/run/marcot/assets/data.bin").unwrap(), noise(300_000));
+    assert_eq!(sb.argv("", "cat /run/marcot/assets/data.bin").run().stdout, noise(300_000));
 
     let fork = t.name();
     sb.verb("fork --asset more=more").args(["--name", &fork]).ok();
