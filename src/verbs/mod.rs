@@ -7,6 +7,7 @@ mod command;
 mod copy;
 mod files;
 mod history;
+mod host_files;
 mod image;
 mod mcp;
 mod network;
@@ -55,6 +56,8 @@ pub enum Verb {
     /// Make an image from a Dockerfile
     #[command(after_help = build::HELP)]
     Build(build::Build),
+    #[command(flatten)]
+    HostFiles(host_files::Verb),
     /// Offer the API on a Unix socket or over HTTP
     #[command(after_help = serve::HELP)]
     Serve(serve::Serve),
@@ -84,6 +87,7 @@ impl Verb {
             Verb::Transfer(verb) => verb.run(&session()?).await,
             Verb::Network(verb) => verb.run(&session()?).await,
             Verb::Image(verb) => verb.run(&session()?).await,
+            Verb::HostFiles(verb) => verb.run(&session()?).await,
             Verb::Serve(verb) => verb.run(out).await,
             Verb::Mcp(verb) => verb.run(&session()?).await,
             Verb::Build(verb) => verb.run(&session()?).await,

@@ -19,11 +19,13 @@ mod files;
 mod history;
 mod images;
 mod jobs;
+mod language_models;
 mod lifecycle;
 mod limits;
 mod logs;
 mod machines;
 mod models;
+mod mounts;
 mod network;
 mod projects;
 mod quarantine;
@@ -36,6 +38,7 @@ mod ssh;
 mod storage;
 mod terminal;
 mod transfer;
+mod volumes;
 
 fn main() -> std::process::ExitCode {
     harness::main(&[
@@ -52,6 +55,7 @@ fn main() -> std::process::ExitCode {
         history::CASES,
         images::CASES,
         jobs::CASES,
+        language_models::CASES,
         lifecycle::CASES,
         limits::CASES,
         logs::CASES,
@@ -59,6 +63,7 @@ fn main() -> std::process::ExitCode {
         models::CASES,
         projects::CASES,
         network::CASES,
+        mounts::CASES,
         quarantine::CASES,
         reading::CASES,
         repos::CASES,
@@ -69,5 +74,6 @@ fn main() -> std::process::ExitCode {
         storage::CASES,
         terminal::CASES,
         transfer::CASES,
+        volumes::CASES,
     ])
 }

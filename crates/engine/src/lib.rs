@@ -10,6 +10,7 @@ mod io;
 mod lifecycle;
 mod link;
 mod logbook;
+mod mounts;
 mod network;
 mod ops;
 mod sandbox;

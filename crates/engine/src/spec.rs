@@ -46,7 +46,7 @@ pub(crate) fn overlay(mut base: Options, over: Options) -> Options {
         entrypoint: over.entrypoint.or(base.entrypoint),
         hostname: over.hostname.or(base.hostname),
         tmpfs: joined(base.tmpfs, over.tmpfs),
-        mounts: joined(base.mounts, over.mounts),
+        mounts: crate::mounts::overlay(base.mounts, over.mounts),
         assets: base.assets.into_iter().chain(over.assets).collect(),
         model: over.model.or(base.model),
         services: base.services.into_iter().chain(over.services).collect(),
@@ -108,11 +108,8 @@ pub(crate) fn files_only(what: &str) -> Error {
 
 /// Why the memory of a sandbox with these options cannot be saved, if it cannot.
 pub(crate) fn against_memory(options: &Options) -> Option<&'static str> {
-    let reasons = [
-        (!options.secret_files.is_empty(), "--secret-file puts a secret in its memory"),
-        (!options.mounts.is_empty(), "a live mount or a volume cannot be rolled back with its memory"),
-    ];
-    reasons.into_iter().find_map(|(holds, reason)| holds.then_some(reason))
+    let secret = (!options.secret_files.is_empty()).then_some("--secret-file puts a secret in its memory");
+    secret.or_else(|| crate::mounts::against_memory(options))
 }
 
 /// Refuses `what`, unless a sandbox with these options can keep memory and processes.
@@ -186,7 +183,7 @@ pub(crate) fn settle(options: &Options) -> Result<(Backend, History)> {
     crate::secrets::check(options)?;
     check_rlimits(&options.rlimits)?;
     crate::supervisor::services::in_order(options)?;
-    tmpfs(options)?;
+    crate::mounts::check(options)?;
     marcot_capture::check_patterns(&options.ignore)
         .map_err(|problem| Error::invalid(problem).context("--ignore"))?;
     Ok((backend, history))
@@ -330,11 +327,13 @@ impl Sandbox {
     /// Mount points are left alone too: an undo that removed one would take its mount away.
     pub fn track(&self, captured: bool) -> Result<Option<Track>> {
         let options = &self.record.options;
-        let literal = |mount: Tmpfs| {
+        let literal = |path: String| {
             let escape = |c: char| "*?[]{}\\ ".contains(c).then_some('\\').into_iter().chain([c]);
-            mount.path.chars().flat_map(escape).collect()
+            path.chars().flat_map(escape).collect()
         };
-        let ignore = options.ignore.iter().cloned().chain(tmpfs(options)?.into_iter().map(literal)).collect();
+        let mounts = crate::mounts::of(options).map(|mount| mount.target);
+        let points = tmpfs(options)?.into_iter().map(|tmpfs| tmpfs.path).chain(mounts);
+        let ignore = options.ignore.iter().cloned().chain(points.map(literal)).collect();
         Ok((self.record.history != History::Off).then_some(Track { ignore, captured }))
     }
 
@@ -386,6 +385,7 @@ impl Sandbox {
         env.extend(
             config.env.iter().filter_map(|pair| pair.split_once('=')).map(|(k, v)| (k.into(), v.into())),
         );
+        env.extend(options.model.iter().flat_map(|model| marcot_model::environment(model)));
         env.extend(options.env.clone());
         crate::secrets::add_variables(options, &mut env);
         env.extend(command.env.clone());

@@ -171,16 +171,19 @@ impl Engine {
     }
 
     pub(super) async fn update(&self, mut request: Update, events: &Events) -> Result<SandboxInfo> {
+        request.options = self.anchor_sources(request.options, events).await?;
         let secrets = self.secrets_for_update(&mut request, events).await?;
         let order = Order::Update(request.clone(), secrets);
         let (mut sandbox, _lock) = match self.ask_for(&request.sandbox, order, events).await? {
             Asked::Answered(reply) => return typed(reply),
             Asked::AtRest(sandbox, lock) => (sandbox, lock),
         };
-        let before = sandbox.clone();
+        let (before, assets) = (sandbox.clone(), request.options.assets.clone());
         sandbox.update(request)?;
+        let batch = self.store()?.begin()?;
+        sandbox.record.assets = crate::mounts::assets::copy(&batch, sandbox.record.assets, &assets)?;
         self.join_network(&sandbox)?;
-        self.store()?.write(|catalog| sandbox.save(catalog))?;
+        batch.commit(|catalog| sandbox.pin_image(catalog).and_then(|()| sandbox.save(catalog)))?;
         self.leave_network(&before, sandbox.record.options.network.as_ref());
         Logbook::new(&sandbox).event(LifecycleKind::Updated, "");
         Ok(sandbox.info())

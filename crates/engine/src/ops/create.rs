@@ -15,7 +15,7 @@ use crate::link::Tether;
 use crate::logbook::Logbook;
 use crate::sandbox::{Layer, Lock, Record, Sandbox};
 use crate::wire::{Order, typed};
-use crate::{Engine, random_hex, short, spec};
+use crate::{Engine, mounts, random_hex, short, spec};
 
 const MAX_FORKS: u32 = 1000;
 
@@ -29,6 +29,7 @@ pub(super) struct Plan {
     config: ImageConfig,
     image: Hash,
     image_tree: TreeId,
+    assets: Option<TreeId>,
     /// Keeps all of the above from being collected, and holds what is new of it.
     batch: Batch,
     hold: Option<String>,
@@ -155,6 +156,7 @@ impl Engine {
                 .hint("choose another name, or use --replace"));
         }
         let given = std::mem::take(&mut options.secret_values);
+        let options = self.anchor_sources(options, events).await?;
         let plan = match (request.image, request.from) {
             (Some(image), None) => {
                 let secrets = self.resolve_secrets(&options, &given, None, events).await?;
@@ -217,8 +219,9 @@ impl Engine {
                 self.clear_away(name, events).await?;
             }
         }
+        let options = self.anchor_sources(request.options, events).await?;
         let parent = self.parent(&request.reference, !request.files, events).await?;
-        let plan = self.plan_from_node(&parent, request.options, request.files, events).await?;
+        let plan = self.plan_from_node(&parent, options, request.files, events).await?;
         let mut tethers = self.raise(&Plan { hold: request.hold, ..plan }, names, events).await?;
         let mut sandboxes = Vec::new();
         for tether in &mut tethers {
@@ -261,15 +264,20 @@ impl Engine {
         let batch = self.store()?.begin()?;
         let image = self.images(events)?.ensure(&batch, &name, pull)?;
         let image_tree = root(&batch, &image)?;
-        let mounts = spec::tmpfs(&options)?;
+        let (tmpfs, parents) = (spec::tmpfs(&options)?, mounts::parents(&options));
         let tree = with_dirs(
             &batch,
             image_tree,
-            mounts.iter().map(|it| &*it.path).chain(options.workdir.as_deref()),
+            tmpfs
+                .iter()
+                .map(|it| &*it.path)
+                .chain(parents.iter().map(String::as_str))
+                .chain(options.workdir.as_deref()),
         )?;
         Ok(Plan {
             seed: Seed::Tree(tree),
             secrets: Vec::new(),
+            assets: mounts::assets::copy(&batch, None, &options.assets)?,
             options,
             image_name: name,
             config: image.config,
@@ -291,17 +299,22 @@ impl Engine {
         require_runnable(node)?;
         self.require_free(node)?;
         let base = sandbox.as_ref().map(|it| inherited(&it.record, options.backend)).unwrap_or_default();
-        let given = options.secret_values.clone();
+        let (given, new_assets) = (options.secret_values.clone(), options.assets.clone());
         let options = with_default_backend(spec::overlay(base, options))?;
         // No inherited source is read for a caller who may not have it.
         self.authorize(&options)?;
         let secrets = self.resolve_secrets(&options, &given, sandbox.as_ref(), events).await?;
+        sandbox.iter().try_for_each(|_| mounts::check_fork(&options))?;
         let mut live = node.machine.is_some() && !files && !stopped;
         if live && options.backend == Some(Backend::Namespace) {
             events.notice(format!(
                 "`namespace` forks files only, so the processes of node {} stay behind",
                 short(node.id)
             ));
+            live = false;
+        }
+        if let Some(reason) = spec::against_memory(&options).filter(|_| live) {
+            events.notice(format!("the processes of node {} stay behind: {reason}", short(node.id)));
             live = false;
         }
         let batch = self.store()?.begin()?;
@@ -312,6 +325,11 @@ impl Engine {
         Ok(Plan {
             seed: Seed::Node { id: node.id, live },
             secrets,
+            assets: mounts::assets::copy(
+                &batch,
+                sandbox.as_ref().and_then(|it| it.record.assets),
+                &new_assets,
+            )?,
             options,
             image_name,
             config: image.config,
@@ -433,6 +451,7 @@ impl Engine {
                     let record = Record {
                         image: plan.image_name.clone(),
                         image_tree: plan.image_tree,
+                        assets: plan.assets,
                         config: plan.config.clone(),
                         backend,
                         history,

@@ -10,6 +10,7 @@ pub(crate) mod describe;
 mod doctor;
 mod egress;
 mod exec;
+mod host_files;
 mod images;
 mod import;
 mod logs;
@@ -136,7 +137,7 @@ impl Engine {
             R::Gc(it) => json(self.collect(it.caches)),
             R::Fsck(_) => json(self.store()?.fsck()),
             R::Df(_) => json(self.space()),
-            other => self.perform_on_images(other, events),
+            other => self.perform_on_host_files(other, events),
         }
     }
 }

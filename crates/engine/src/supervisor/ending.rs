@@ -158,6 +158,7 @@ impl Supervisor {
         if let Some(machine) = self.retire() {
             machine.agent().close("the sandbox has ended");
         }
+        *locked(&self.holdings) = Default::default();
         self.network.gateway.cut();
         let settled = self.settle(&rest, removed.then_some(purge)).await;
         self.ended.send_replace(true);

@@ -8,6 +8,7 @@ mod files;
 mod guest;
 mod guest_calls;
 mod head_start;
+mod holdings;
 mod input;
 mod job;
 mod ledger;
@@ -53,6 +54,7 @@ struct Supervisor {
     lock: Mutex<Option<Lock>>,
     log: Arc<Logbook>,
     guest: Mutex<Option<Guest>>,
+    holdings: Mutex<holdings::Holdings>,
     /// Held for each capture, each move of the head and each start of a job, which puts them in one order.
     timeline: tokio::sync::Mutex<Timeline>,
     jobs: Jobs,
@@ -86,6 +88,7 @@ impl Supervisor {
             sandbox: sandbox.into(),
             lock: Some(lock).into(),
             guest: Mutex::default(),
+            holdings: Mutex::default(),
             presence: Presence::new(),
             secrets: Default::default(),
             started: Instant::now(),

@@ -202,7 +202,7 @@ impl Supervisor {
         let is_origin = target.facts.kind == NodeKind::Base || target.id == sandbox.base;
         match target.machine {
             _ if processes == Processes::Keep => self.rewrite(&mut timeline, target.tree).await?,
-            Some(machine) if live && sandbox.record.backend == Backend::Vm => {
+            Some(machine) if live && crate::spec::require_memory(&sandbox.record.options, "").is_ok() => {
                 self.launch(&mut timeline, Origin::new(Start::Machine(machine), target.tree), events).await?;
             }
             None if live && sandbox.record.history == History::Machine && !is_origin => {
@@ -211,6 +211,7 @@ impl Supervisor {
             _ => self.restart(&mut timeline, target.tree, abandoned, events).await?,
         }
 
+        crate::mounts::left_alone(&sandbox.record.options).into_iter().for_each(|it| events.notice(it));
         let previous = timeline.head.clone();
         let mut moved = self.sandbox().clone();
         if let Some((image, tree)) = image {
@@ -284,7 +285,7 @@ impl Supervisor {
     /// Whether the guest has files that no node holds, which a new root would lose.
     fn has_more_than_its_tree(&self) -> bool {
         let options = &self.sandbox().record.options;
-        !options.ignore.is_empty() || !options.tmpfs.is_empty()
+        !options.ignore.is_empty() || !options.tmpfs.is_empty() || !options.mounts.is_empty()
     }
 
     fn is_new_root_quicker(&self, from: TreeId, to: TreeId) -> Result<bool> {
