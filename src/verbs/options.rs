@@ -125,6 +125,9 @@ pub struct Settings {
     /// Limit what this sandbox's history may add to the store
     #[arg(long, value_name = "SIZE")]
     history_limit: Option<Size>,
+    /// Push each new head here: s3://BUCKET[/PREFIX] or a directory
+    #[arg(long, value_name = "REMOTE")]
+    remote: Option<String>,
     /// Leave paths out of the history, as in .gitignore
     #[arg(long, value_name = "PATTERN")]
     ignore: Vec<String>,
@@ -195,6 +198,7 @@ impl Settings {
             mounts: self.volume,
             assets: assets(&self.asset)?,
             model: self.model,
+            services: BTreeMap::new(),
             rlimits: self.environment.ulimit,
             labels: self.label.iter().map(label).collect(),
             secrets: self.secret,
@@ -207,6 +211,7 @@ impl Settings {
             on_expiry: self.on_expiry,
             history: self.history,
             history_limit: self.history_limit,
+            remote: self.remote,
             ignore: self.ignore,
             guest_history: self.guest_history,
 

@@ -24,6 +24,13 @@ Examples:
   marcot bundle create work.bundle box
   marcot bundle load work.bundle";
 
+const REMOTES: &str = "\
+Only what is missing travels. A bucket is reached with the usual AWS_* variables.
+
+Examples:
+  marcot tag ready box && marcot push s3://team/history ready
+  marcot fetch s3://team/history ready && marcot fork ready";
+
 #[derive(Subcommand)]
 #[command(defer = true)]
 pub enum Verb {
@@ -58,6 +65,39 @@ pub enum Verb {
     /// Carry histories from one host to another in a file
     #[command(subcommand, after_help = BUNDLE)]
     Bundle(Bundle),
+    /// Send nodes, with their ancestors and tags, to a bucket or a directory
+    #[command(after_help = REMOTES)]
+    Push {
+        /// s3://BUCKET[/PREFIX] or a directory
+        remote: String,
+        /// The nodes
+        #[arg(value_name = "REF", required = true)]
+        references: Vec<String>,
+        /// With memory and processes
+        #[arg(long)]
+        machine: bool,
+        /// Move the named tags if they name other nodes there
+        #[arg(short, long)]
+        force: bool,
+    },
+    /// Take nodes, with their ancestors, from a bucket or a directory, and print their ids
+    #[command(after_help = REMOTES)]
+    Fetch {
+        /// s3://BUCKET[/PREFIX] or a directory
+        remote: String,
+        /// Tags, names of sandboxes that were pushed, or ids of nodes
+        #[arg(value_name = "REF", required = true)]
+        references: Vec<String>,
+        /// Leave out the ancestors
+        #[arg(long)]
+        shallow: bool,
+        /// Take their machine state too, which QEMU will parse and run
+        #[arg(long)]
+        trust_machine: bool,
+        /// Move tags that name other nodes here
+        #[arg(short, long)]
+        force: bool,
+    },
 }
 
 #[derive(Subcommand)]
@@ -115,6 +155,20 @@ impl Verb {
                 session.stream(api::Export { reference }, write).await
             }
             Verb::Export { reference, output } => export(session, api::Export { reference }, &output).await,
+            Verb::Push { remote, references, machine, force } => {
+                let name = line(&remote);
+                let text = |it: &api::BundleInfo| {
+                    format!("Pushed {} to {name} ({})", count(it.nodes, "new node"), it.size)
+                };
+                session.tell(api::Push { remote, references, machine, force }, text).await
+            }
+            Verb::Fetch { remote, references, shallow, trust_machine, force } => {
+                let text = |it: &api::BundleInfo| {
+                    session.out.say(&format!("Fetched {} ({})\n", count(it.nodes, "new node"), it.size));
+                    it.heads.iter().map(|head| short(head) + "\n").collect()
+                };
+                session.print(api::Fetch { remote, references, shallow, trust_machine, force }, text).await
+            }
             Verb::Bundle(Bundle::Create { file, references, all, shallow, have, machine }) => {
                 let name = file.display().to_string();
                 let text = |it: &api::BundleInfo| {

@@ -23,7 +23,7 @@ fn in_home(t: &World, home: &str, words: &str) -> Cmd {
 }
 
 fn a_directory_shares_history(t: &World) {
-    share(t, "shared dir".replace(' ', "-").as_str(), &|home, words| in_home(t, home, words));
+    share(t, "shared", &|home, words| in_home(t, home, words));
 }
 
 fn a_bucket_shares_history(t: &World) {
@@ -91,7 +91,10 @@ fn share(t: &World, remote: &str, at: At) {
     assert_eq!(at("c", &format!("cat {copy}:/work/copy")).run().stdout.len(), 20_000_000);
 
     // A shallow node gets its ancestors later.
-    assert_eq!((fetch("d", &format!("--shallow {}", &second[..10])).nodes, fetch("d", &second).nodes), (1, 2));
+    assert_eq!(
+        (fetch("d", &format!("--shallow {}", &second[..10])).nodes, fetch("d", &second).nodes),
+        (1, 2)
+    );
     assert_eq!(at("d", &format!("log {second}")).data::<Nodes>().nodes.len(), 3);
     for home in ["b", "c", "d", "cut"] {
         assert_eq!(at(home, "fsck").data::<Checked>().damage, []);
@@ -111,7 +114,9 @@ fn a_damaged_remote_gives_nothing(t: &World) {
     t.marcot(["push", "ftp://host", &sb.name]).fails(Code::InvalidArgument, "not a remote");
     t.marcot(["push", "good", &sb.name]).ok();
     let flip = |dir| format!("printf xx | dd of=$(ls {dir}/*) bs=1 seek=100 conv=notrunc 2> /dev/null");
-    for damage in [flip("packs"), flip("indexes"), flip("deliveries"), "rm packs/*".into(), "echo x > format".into()] {
+    for damage in
+        [flip("packs"), flip("indexes"), flip("deliveries"), "rm packs/*".into(), "echo x > format".into()]
+    {
         t.host_sh(&format!("rm -rf bad; cp -r good bad; cd bad; {damage}"));
         in_home(t, "b", &format!("fetch bad {sb}")).fails(Code::Corrupt, "the remote bad is damaged");
         assert_eq!(in_home(t, "b", "df").data::<Space>().nodes, 0);

@@ -95,6 +95,14 @@ operations! {
     "fs.download": Download -> Done,
     "fs.upload": Upload -> Recorded,
 
+    "import": Import -> Imported,
+    "sync": SyncFiles -> Synced,
+    "apply.ls": ListUnapplied -> Unapplied,
+    "apply.read": ReadTree -> Done,
+    "apply.mark": MarkApplied -> Done,
+    "cache.get": Recall -> Recalled,
+    "cache.put": Remember -> Done,
+
     "log": Log -> Nodes,
     "show": Show -> Shown,
     "cat": Cat -> Done,
@@ -118,6 +126,8 @@ operations! {
     "export": Export -> Done,
     "bundle.create": BundleCreate -> BundleInfo,
     "bundle.load": BundleLoad -> BundleInfo,
+    "push": Push -> BundleInfo,
+    "fetch": Fetch -> BundleInfo,
 
     "connect": Connect -> Done,
     "port": ListPorts -> Ports,

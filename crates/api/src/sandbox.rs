@@ -124,6 +124,8 @@ pub struct Options {
     pub assets: BTreeMap<String, String>,
     /// A GGUF model, as `model pull` names it or as a path. The guest reaches it at `OPENAI_BASE_URL`.
     pub model: Option<String>,
+    /// Programs that run for as long as the sandbox does, by name.
+    pub services: BTreeMap<String, crate::Service>,
     pub rlimits: Vec<Rlimit>,
     pub labels: BTreeMap<String, String>,
     /// Each is `VAR=SOURCE@HOST[,HOST]`. The guest's `VAR` holds a placeholder, which becomes the value in the
@@ -147,6 +149,8 @@ pub struct Options {
     pub history: Option<History>,
     /// The most that this sandbox's nodes may add to the store.
     pub history_limit: Option<Size>,
+    /// Where each new head is pushed, without machine state: `s3://BUCKET[/PREFIX]` or a directory.
+    pub remote: Option<String>,
     /// Paths that history leaves alone, as in `.gitignore`.
     pub ignore: Vec<String>,
     /// Lets programs in the guest list, diff and roll back this sandbox's files.
@@ -190,6 +194,9 @@ pub struct Create {
     /// Takes only the files of `from`, and none of its processes.
     #[serde(default)]
     pub files: bool,
+    /// Imported files that are in its first node, which then has no parent and no processes.
+    #[serde(default)]
+    pub include: Vec<crate::Include>,
     /// The id of a running `hold`, with whose end it is removed.
     pub hold: Option<String>,
     #[serde(default)]

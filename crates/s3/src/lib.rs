@@ -34,24 +34,33 @@ impl Bucket {
     /// Opens `s3://BUCKET[/PREFIX]`. Neither this nor the result may be used on a thread that runs tasks.
     pub fn open(url: &str) -> Result<Bucket> {
         let wrong = |problem: &dyn std::fmt::Display| {
-            Error::invalid(format!("cannot use {url}: {problem}")).hint("write s3://BUCKET or s3://BUCKET/PREFIX")
+            Error::invalid(format!("cannot use {url}: {problem}"))
+                .hint("write s3://BUCKET or s3://BUCKET/PREFIX")
         };
         let rest = url.strip_prefix("s3://").unwrap_or(url);
         let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
-        if bucket.is_empty() || !bucket.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-_".contains(&byte)) {
+        if bucket.is_empty()
+            || !bucket.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-_".contains(&byte))
+        {
             return Err(wrong(&"it names no bucket"));
         }
         let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
         let is_off = variable("AWS_EC2_METADATA_DISABLED").is_some_and(|it| it.eq_ignore_ascii_case("true"));
         if is_off && CREDENTIALS.into_iter().all(|name| variable(name).is_none()) {
-            return Err(Error::new(Code::Unauthorized, format!("there are no credentials for {url}")).hint(LOG_IN));
+            return Err(
+                Error::new(Code::Unauthorized, format!("there are no credentials for {url}")).hint(LOG_IN)
+            );
         }
         // An endpoint is plain HTTP only where the user has written so.
         let store = AmazonS3Builder::from_env()
             .with_bucket_name(bucket)
             .with_config(AmazonS3ConfigKey::Client(ClientConfigKey::AllowHttp), "true")
             .with_config(AmazonS3ConfigKey::Client(ClientConfigKey::Timeout), PATIENCE)
-            .with_retry(RetryConfig { max_retries: RETRIES, retry_timeout: Duration::from_secs(600), ..Default::default() });
+            .with_retry(RetryConfig {
+                max_retries: RETRIES,
+                retry_timeout: Duration::from_secs(600),
+                ..Default::default()
+            });
         Ok(Bucket {
             url: url.into(),
             store: store.build().map_err(|error| wrong(&error))?,
@@ -79,7 +88,10 @@ impl Bucket {
 impl Shelf for Bucket {
     fn get(&self, key: &str, range: Option<Range<u64>>) -> Result<Option<Vec<u8>>> {
         let options = GetOptions { range: range.map(Into::into), ..GetOptions::default() };
-        match self.runtime.block_on(async { self.store.get_opts(&self.path(key), options).await?.bytes().await }) {
+        match self
+            .runtime
+            .block_on(async { self.store.get_opts(&self.path(key), options).await?.bytes().await })
+        {
             Ok(content) => Ok(Some(content.into())),
             Err(object_store::Error::NotFound { .. }) => Ok(None),
             Err(error) => Err(self.failed(&error)),
@@ -98,9 +110,11 @@ impl Shelf for Bucket {
     fn list(&self, dir: &str, prefix: &str) -> Result<Vec<String>> {
         // S3 lists in order, and from just after the offset.
         let before = prefix.get(..prefix.len().saturating_sub(1)).unwrap_or_default();
-        let files = self.store.list_with_offset(Some(&self.path(dir)), &self.path(&format!("{dir}/{before}")));
+        let files =
+            self.store.list_with_offset(Some(&self.path(dir)), &self.path(&format!("{dir}/{before}")));
         let names = files.map_ok(|file| file.location.filename().unwrap_or_default().to_owned());
-        let is_near = |name: &object_store::Result<String>| name.as_ref().map_or(true, |it| it.starts_with(before));
+        let is_near =
+            |name: &object_store::Result<String>| name.as_ref().map_or(true, |it| it.starts_with(before));
         let names = names.take_while(|name| std::future::ready(is_near(name))).try_collect();
         let mut names: Vec<String> = self.runtime.block_on(names).map_err(|error| self.failed(&error))?;
         names.retain(|name| name.starts_with(prefix));

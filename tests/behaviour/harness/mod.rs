@@ -22,6 +22,7 @@ pub use image::{Image, sha256};
 use libtest_mimic::{Arguments, Failed, Trial};
 pub use marcot::api::*;
 pub use sandbox::Sandbox;
+pub use shared::fixture;
 pub use world::World;
 
 pub const BUSYBOX: &str = "builtin:busybox";

@@ -152,7 +152,9 @@ impl Engine {
         }
     }
 
-    pub(super) async fn update(&self, request: Update, events: &Events) -> Result<SandboxInfo> {
+    pub(super) async fn update(&self, mut request: Update, events: &Events) -> Result<SandboxInfo> {
+        request.options.remote =
+            request.options.remote.as_deref().map(super::remotes::anchored).transpose()?;
         let (mut sandbox, _lock) = match self.ask(&request.sandbox, request.clone(), events).await? {
             Asked::Answered(reply) => return typed(reply),
             Asked::AtRest(sandbox, lock) => (sandbox, lock),

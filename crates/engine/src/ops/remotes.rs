@@ -14,7 +14,8 @@ pub(crate) fn directory(remote: &str) -> Result<Option<&Path>> {
         Some(("s3", _)) => Ok(None),
         Some(("file", path)) if path.starts_with('/') => Ok(Some(Path::new(path))),
         None if !remote.is_empty() => Ok(Some(Path::new(remote))),
-        _ => Err(Error::invalid(format!("`{remote}` is not a remote")).hint("give s3://BUCKET[/PREFIX] or a directory")),
+        _ => Err(Error::invalid(format!("`{remote}` is not a remote"))
+            .hint("give s3://BUCKET[/PREFIX] or a directory")),
     }
 }
 
@@ -36,7 +37,8 @@ fn bucket(url: &str) -> Result<Box<dyn Shelf>> {
 }
 
 fn open(remote: &str, report: Reporter) -> Result<Remote> {
-    let shelf = directory(remote)?.map_or_else(|| bucket(remote), |path| Ok(Box::new(Directory(path.into()))))?;
+    let shelf =
+        directory(remote)?.map_or_else(|| bucket(remote), |path| Ok(Box::new(Directory(path.into()))))?;
     Ok(Remote::new(remote, shelf, report))
 }
 

@@ -67,6 +67,12 @@ impl Needs {
         HostImage::parse_file(image)?.map_or(Ok(()), |it| self.path(it.path(), access))
     }
 
+    fn remote(&mut self, remote: &str, access: Access) -> Result<()> {
+        let directory = crate::ops::remotes::directory(remote)?;
+        self.add(directory.is_none(), Grant::Admin, "its credentials for S3");
+        directory.map_or(Ok(()), |path| self.path(path, access))
+    }
+
     fn create(&mut self, create: &Create) -> Result<()> {
         let Create { image, options, .. } = create;
         image.iter().try_for_each(|image| self.image(image, Access::Read))?;
@@ -84,7 +90,7 @@ impl Needs {
     fn options(&mut self, options: &Options) -> Result<()> {
         #[rustfmt::skip]
         let Options {
-            backend, allow, ports, dns, proxy, upstream_ca,
+            backend, allow, ports, dns, proxy, upstream_ca, remote,
             cpus: _, memory: _, disk: _, pids: _, env: _, user: _, workdir: _, entrypoint: _, hostname: _,
             tmpfs: _, rlimits: _, labels: _, idle_timeout: _, on_idle: _, max_duration: _, history: _,
             history_limit: _, ignore: _, guest_history: _, net: _, deny: _, network: _, max_connections: _,
@@ -100,6 +106,7 @@ impl Needs {
         self.add(!ports.is_empty(), Grant::HostNetwork, "published ports");
         self.add(!dns.is_empty(), Grant::HostNetwork, "a choice of resolver");
         self.add(proxy.is_some(), Grant::HostNetwork, "a choice of proxy");
+        remote.iter().try_for_each(|remote| self.remote(remote, Access::Write))?;
         upstream_ca.iter().try_for_each(|path| self.path(path, Access::Read))
     }
 
@@ -150,6 +157,11 @@ impl Needs {
             R::BundleLoad(BundleLoad { file, trust_machine, force: _ }) => {
                 self.add(*trust_machine, Grant::Admin, "the loading of machine state");
                 self.file(file, Read)?;
+            }
+            R::Push(it) => self.remote(&it.remote, Write)?,
+            R::Fetch(Fetch { remote, trust_machine, .. }) => {
+                self.add(*trust_machine, Grant::Admin, "the loading of machine state");
+                self.remote(remote, Read)?;
             }
             R::Login(_) | R::Logout(_) => self.add(true, Grant::RegistryCredentials, "its registry logins"),
             R::KernelInstall(KernelInstall { source }) => {

@@ -19,7 +19,9 @@ impl Supervisor {
             let sandbox = self.sandbox();
             (sandbox.name.clone(), sandbox.head, sandbox.record.options.remote.clone())
         };
-        let Some(remote) = remote.filter(|remote| pushed.as_ref() != Some(&(remote.clone(), head))) else { return Ok(()) };
+        let Some(remote) = remote.filter(|remote| pushed.as_ref() != Some(&(remote.clone(), head))) else {
+            return Ok(());
+        };
         let request = Push { remote: remote.clone(), references: vec![name], ..Push::default() };
         let sent = self.engine.blocking(move |engine| engine.push(&request, Arc::new(|_| {}))).await;
         sent.map_err(|error| error.context(format_args!("the history did not reach {remote}")))?;
@@ -45,7 +47,9 @@ impl Supervisor {
     }
 
     pub(super) async fn push_last(&self) -> Result<()> {
-        let late = |_| marcot_api::Error::new(marcot_api::Code::Timeout, "the last nodes have not reached the remote");
+        let late = |_| {
+            marcot_api::Error::new(marcot_api::Code::Timeout, "the last nodes have not reached the remote")
+        };
         tokio::time::timeout(LAST_PUSH, self.push_head()).await.map_err(late)?
     }
 }

@@ -9,10 +9,13 @@ mod guest_calls;
 mod input;
 mod job;
 mod ledger;
+mod mirror;
 mod moves;
 mod output;
 mod process;
 mod serve;
+pub(crate) mod services;
+mod sync;
 mod timeline;
 mod timers;
 mod undo;
@@ -54,6 +57,9 @@ struct Supervisor {
     visiting: bool,
     published: Notify,
     updated: Notify,
+    unpushed: Notify,
+    /// The remote and the head of the last push.
+    pushed: tokio::sync::Mutex<Option<(String, marcot_store::NodeId)>>,
     /// Held by whoever is ending the sandbox.
     ending: tokio::sync::Mutex<()>,
     ended: watch::Sender<bool>,
@@ -79,6 +85,8 @@ impl Supervisor {
             visiting,
             published: Notify::new(),
             updated: Notify::new(),
+            unpushed: Notify::new(),
+            pushed: tokio::sync::Mutex::default(),
             ending: tokio::sync::Mutex::default(),
             ended: watch::Sender::default(),
             engine,

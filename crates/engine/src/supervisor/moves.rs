@@ -51,7 +51,7 @@ struct Departure<'a> {
 }
 
 impl Supervisor {
-    async fn begin(&self, guard: &Guard) -> Result<MutexGuard<'_, Timeline>> {
+    pub(super) async fn begin(&self, guard: &Guard) -> Result<MutexGuard<'_, Timeline>> {
         self.usable()?;
         self.require_history()?;
         let timeline = self.timeline.lock().await;
@@ -209,6 +209,7 @@ impl Supervisor {
         })?;
         (*self.sandbox(), timeline.head) = (moved, target.clone());
         self.published.notify_one();
+        self.unpushed.notify_one();
         self.log.event(LifecycleKind::Moved, format!("from {} to {}", short(previous.id), short(target.id)));
         let passed =
             self.store().read(|catalog| passed.iter().map(|node| catalog.describe(node)).collect())?;
@@ -217,7 +218,7 @@ impl Supervisor {
     }
 
     /// Changes the files of the running guest.
-    async fn rewrite(&self, timeline: &mut Timeline, tree: TreeId) -> Result<()> {
+    pub(super) async fn rewrite(&self, timeline: &mut Timeline, tree: TreeId) -> Result<()> {
         if tree != timeline.seen {
             (timeline.stale, timeline.untouched) = (true, false);
             self.machine()?.apply(timeline.seen, tree).await.map_err(|error| {

@@ -173,6 +173,7 @@ impl Supervisor {
         (timeline.head, timeline.seen, timeline.stale) = (node.clone(), tree, false);
         self.sandbox().head = node.id;
         self.published.notify_one();
+        self.unpushed.notify_one();
         Ok(Some(node))
     }
 

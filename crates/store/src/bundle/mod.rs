@@ -7,6 +7,7 @@ mod write;
 use marcot_api::{BundleInfo, NodeFacts, Size, TagInfo};
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::read::MAX_OBJECTS;
 use crate::{Hash, NodeId, TreeId};
 
 /// The version of the bundles that this build writes, and the newest that it reads.
@@ -21,26 +22,26 @@ pub struct Loaded {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Manifest {
-    heads: Vec<NodeId>,
-    tags: Vec<(String, NodeId)>,
+pub(crate) struct Manifest {
+    pub heads: Vec<NodeId>,
+    pub tags: Vec<(String, NodeId)>,
     /// The nodes whose files the reader must have.
-    requires: Vec<NodeId>,
+    pub requires: Vec<NodeId>,
 }
 
 #[derive(Serialize, Deserialize)]
-struct BundledNode {
-    id: NodeId,
+pub(crate) struct BundledNode {
+    pub id: NodeId,
     /// Those that the reader does not have are passed over.
-    parents: Vec<NodeId>,
-    tree: TreeId,
-    image: Hash,
-    machine: Option<Hash>,
-    facts: NodeFacts,
+    pub parents: Vec<NodeId>,
+    pub tree: TreeId,
+    pub image: Hash,
+    pub machine: Option<Hash>,
+    pub facts: NodeFacts,
 }
 
 impl Manifest {
-    fn info(&self, nodes: usize, size: u64) -> BundleInfo {
+    pub fn info(&self, nodes: usize, size: u64) -> BundleInfo {
         BundleInfo {
             heads: self.heads.iter().map(NodeId::to_string).collect(),
             tags: self

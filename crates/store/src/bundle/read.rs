@@ -13,7 +13,7 @@ use crate::{Batch, Catalog, NewNode, NodeId, Store, exceeded};
 
 /// The most bytes in the records of a bundle's nodes, which are held in memory.
 const MAX_NODE_BYTES: usize = 256 << 20;
-const MAX_OBJECTS: usize = 1 << 24;
+pub(crate) const MAX_OBJECTS: usize = 1 << 24;
 /// Objects may unpack to this many times the size of the bundle, and `SLACK` more. Chunks of zeros come near.
 const MAX_RATIO: u64 = 8192;
 const SLACK: u64 = 256 << 20;
@@ -83,7 +83,7 @@ fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
 }
 
 impl Batch {
-    fn verify(&self, nodes: &[BundledNode]) -> Result<()> {
+    pub(crate) fn verify(&self, nodes: &[BundledNode]) -> Result<()> {
         let mut seen = HashSet::new();
         let roots = nodes.iter().flat_map(|node| [node.tree.0, node.image].into_iter().chain(node.machine));
         self.follow(roots, |hash| {
@@ -118,7 +118,7 @@ impl Catalog {
         .hint("first load a bundle that has them, or make this one again without --have"))
     }
 
-    fn publish(&self, manifest: &Manifest, nodes: Vec<BundledNode>, force: bool) -> Result<()> {
+    pub(crate) fn publish(&self, manifest: &Manifest, nodes: Vec<BundledNode>, force: bool) -> Result<()> {
         let expires = Timestamp::now().as_second() + GRACE_SECONDS;
         for BundledNode { id, parents, tree, image, machine, facts } in nodes {
             let parents = self.present(&parents)?;
@@ -134,7 +134,7 @@ impl Catalog {
             if (ours.tree, ours.image) != (tree, image) {
                 return Err(Error::new(
                     Code::Conflict,
-                    format!("the bundle gives node {id} other files than it has here"),
+                    format!("node {id} comes with other files than it has here"),
                 ));
             }
             if ours.machine.is_none() && machine.is_some() {

@@ -51,7 +51,9 @@ impl Survey {
                     return Err(remote.damaged(format_args!("object {object} is too long")));
                 }
                 Some(place) => return Ok(place.clone()),
-                None if !self.packs.is_empty() => remote.read_indexes(std::mem::take(&mut self.packs), &mut self.places)?,
+                None if !self.packs.is_empty() => {
+                    remote.read_indexes(std::mem::take(&mut self.packs), &mut self.places)?
+                }
                 None => {
                     let lacks = || remote.damaged(format_args!("it lacks object {object}"));
                     let next = self.basis.pop_front().ok_or_else(lacks)?;
@@ -65,8 +67,9 @@ impl Survey {
 impl Remote {
     /// The node, and whether `reference` is a tag.
     fn resolve(&self, reference: &str) -> Result<(NodeId, bool)> {
-        check_name(reference)
-            .map_err(|error| error.hint("fetch a tag, a pushed sandbox's name or the start of a node's id"))?;
+        check_name(reference).map_err(|error| {
+            error.hint("fetch a tag, a pushed sandbox's name or the start of a node's id")
+        })?;
         for dir in ["tags", "sandboxes"] {
             if let Some(node) = self.pointer(&format!("{dir}/{reference}"))? {
                 return Ok((node, dir == "tags"));
@@ -81,10 +84,16 @@ impl Remote {
                     [] => "push it first".into(),
                     names => format!("among its names are: {}", names.join(", ")),
                 };
-                Err(Error::new(Code::NotFound, format!("{} has no tag, sandbox or node `{reference}`", self.name)).hint(hint))
+                Err(Error::new(
+                    Code::NotFound,
+                    format!("{} has no tag, sandbox or node `{reference}`", self.name),
+                )
+                .hint(hint))
             }
-            _ => Err(Error::new(Code::Ambiguous, format!("more than one node's id starts with `{reference}`"))
-                .hint("give more of it")),
+            _ => {
+                Err(Error::new(Code::Ambiguous, format!("more than one node's id starts with `{reference}`"))
+                    .hint("give more of it"))
+            }
         }
     }
 }
@@ -106,12 +115,16 @@ impl Store {
             manifest.tags.extend(is_tag.then(|| (reference.clone(), node)));
         }
         let mut nodes = self.wanted(remote, &mut survey, &manifest.heads, request.shallow)?;
-        let new = self.read(|catalog| nodes.iter().map(|node| Ok(usize::from(!catalog.has_node(node.id)?))).sum::<Result<usize>>())?;
+        let new = self.read(|catalog| {
+            nodes.iter().map(|node| Ok(usize::from(!catalog.has_node(node.id)?))).sum::<Result<usize>>()
+        })?;
         let untrusted = nodes.iter_mut().filter_map(|node| node.machine.take_if(|_| !request.trust_machine));
         let untrusted_machines = untrusted.count() as u64;
         let roots = nodes.iter().flat_map(|node| [node.tree.0, node.image].into_iter().chain(node.machine));
         let size = batch.take_objects(remote, &mut survey, roots.collect())?;
-        batch.verify(&nodes).map_err(|error| if error.code == Code::Corrupt { remote.damaged(error) } else { error })?;
+        batch
+            .verify(&nodes)
+            .map_err(|error| if error.code == Code::Corrupt { remote.damaged(error) } else { error })?;
         let info = manifest.info(new, size);
         batch.commit(|catalog| catalog.publish(&manifest, nodes, request.force))?;
         self.sync()?;
@@ -119,7 +132,13 @@ impl Store {
     }
 
     /// The heads, and their ancestors back to those that are here with their own parents. Parents come first.
-    fn wanted(&self, remote: &Remote, survey: &mut Survey, heads: &[NodeId], shallow: bool) -> Result<Vec<BundledNode>> {
+    fn wanted(
+        &self,
+        remote: &Remote,
+        survey: &mut Survey,
+        heads: &[NodeId],
+        shallow: bool,
+    ) -> Result<Vec<BundledNode>> {
         let (mut nodes, mut seen) = (Vec::new(), HashSet::new());
         let mut stack: Vec<(NodeId, Option<BundledNode>)> = heads.iter().map(|head| (*head, None)).collect();
         while let Some((id, entered)) = stack.pop() {
@@ -128,7 +147,8 @@ impl Store {
                 continue;
             }
             let is_head = heads.contains(&id);
-            let is_whole = self.read(|catalog| Ok(catalog.has_node(id)? && !catalog.node(id)?.parents.is_empty()))?;
+            let is_whole =
+                self.read(|catalog| Ok(catalog.has_node(id)? && !catalog.node(id)?.parents.is_empty()))?;
             if is_whole && !is_head {
                 continue;
             }
@@ -140,7 +160,8 @@ impl Store {
             // A push that was cut off may not have said where each of its nodes is.
             while !survey.nodes.contains_key(&id) {
                 let next = survey.basis.pop_front();
-                survey.read(remote, next.ok_or_else(|| remote.damaged(format_args!("it lacks node {id}")))?)?;
+                survey
+                    .read(remote, next.ok_or_else(|| remote.damaged(format_args!("it lacks node {id}")))?)?;
             }
             let node = survey.nodes.remove(&id).expect("it was just found");
             let parents = if shallow { Vec::new() } else { node.parents.clone() };
@@ -168,7 +189,9 @@ impl Batch {
             }
             wanted.sort_unstable_by_key(|(pack, range, _)| (*pack, range.start));
             let runs = wanted.chunk_by(|(pack, this, _), (other, next, _)| {
-                pack == other && next.start <= this.end + NEAR && this.start / MAX_READ == next.start / MAX_READ
+                pack == other
+                    && next.start <= this.end + NEAR
+                    && this.start / MAX_READ == next.start / MAX_READ
             });
             let refs = at_once(runs.collect(), |run| {
                 let (pack, start, end) = (run[0].0, run[0].1.start, run[run.len() - 1].1.end);
@@ -177,9 +200,13 @@ impl Batch {
                 remote.progress("Fetching from", done, None, false);
                 let mut refs = Vec::new();
                 for (_, range, hash) in run {
-                    let record = bytes.get(to_usize(range.start - start)..to_usize(range.end - start)).unwrap_or_default();
+                    let record = bytes
+                        .get(to_usize(range.start - start)..to_usize(range.end - start))
+                        .unwrap_or_default();
                     let object = self.0.records.decode(record).filter(|object| object.hash() == *hash);
-                    let object = object.ok_or_else(|| remote.damaged(format_args!("packs/{pack} is missing or has changed")))?;
+                    let object = object.ok_or_else(|| {
+                        remote.damaged(format_args!("packs/{pack} is missing or has changed"))
+                    })?;
                     self.put_record(*hash, record, object.refs.is_empty())?;
                     refs.extend(object.refs);
                 }

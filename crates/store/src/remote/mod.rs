@@ -80,11 +80,13 @@ impl Remote {
     /// Whether anything was ever pushed to it.
     fn is_made(&self) -> Result<bool> {
         let Some(format) = self.shelf.get(FORMAT, None)? else { return Ok(false) };
-        let version = str::from_utf8(&format).ok().and_then(|text| text.strip_prefix(MAGIC)?.trim().parse().ok());
+        let version =
+            str::from_utf8(&format).ok().and_then(|text| text.strip_prefix(MAGIC)?.trim().parse().ok());
         match version {
             Some(VERSION) => Ok(true),
             Some(version) => {
-                let text = format!("{} has version {version}, and this marcot reads version {VERSION}", self.name);
+                let text =
+                    format!("{} has version {version}, and this marcot reads version {VERSION}", self.name);
                 Err(Error::new(Code::Unsupported, text).hint("upgrade marcot"))
             }
             None => Err(self.damaged("its file `format` is not marcot's")),
@@ -92,7 +94,12 @@ impl Remote {
     }
 
     fn progress(&self, verb: &str, done: u64, total: Option<u64>, finished: bool) {
-        (self.report)(Event::Progress(Progress { task: format!("{verb} {}", self.name), done, total, finished }));
+        (self.report)(Event::Progress(Progress {
+            task: format!("{verb} {}", self.name),
+            done,
+            total,
+            finished,
+        }));
     }
 
     /// A file that is named by the hash of its content.
@@ -121,7 +128,8 @@ impl Remote {
             let mut offset = 0;
             for entry in index.as_chunks::<INDEX_ENTRY>().0 {
                 let (object, length) = entry.split_first_chunk().expect("an entry starts with a hash");
-                let length = u64::from(u32::from_le_bytes(length.try_into().expect("and ends with a length")));
+                let length =
+                    u64::from(u32::from_le_bytes(length.try_into().expect("and ends with a length")));
                 places.insert(Hash::from_bytes(*object), (pack, offset..offset + length));
                 offset += length;
             }

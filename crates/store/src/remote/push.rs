@@ -37,7 +37,8 @@ impl Store {
         if heads.is_empty() {
             return Err(Error::invalid("there is no node to push").hint("name a sandbox, a tag or a node"));
         }
-        let is_new = !remote.is_made()? && remote.shelf.put(FORMAT, format!("{MAGIC}{VERSION}\n").into(), false)?;
+        let is_new =
+            !remote.is_made()? && remote.shelf.put(FORMAT, format!("{MAGIC}{VERSION}\n").into(), false)?;
         let Lack { nodes, basis, known } = self.lack(remote, &heads, request.machine, is_new)?;
         let ids: HashSet<_> = nodes.iter().map(|node| node.id).chain(heads.iter().copied()).collect();
         let mut tags = self.read(|catalog| catalog.tags())?;
@@ -49,8 +50,13 @@ impl Store {
             remote.shelf.put(&key, content, replace)
         };
         if !nodes.is_empty() {
-            let bundled = |Node { id, parents, tree, image, machine, facts, .. }| {
-                BundledNode { id, parents, tree, image, machine: machine.filter(|_| request.machine), facts }
+            let bundled = |Node { id, parents, tree, image, machine, facts, .. }| BundledNode {
+                id,
+                parents,
+                tree,
+                image,
+                machine: machine.filter(|_| request.machine),
+                facts,
             };
             let nodes: Vec<_> = nodes.into_iter().map(bundled).collect();
             let packs = self.send_objects(remote, &nodes, known, &sent)?;
@@ -76,7 +82,9 @@ impl Store {
             };
             let text = format!("the tag `{name}` already names node {other:.12} in {}", remote.name);
             if is_named {
-                return Err(Error::new(Code::AlreadyExists, text).hint("its node was pushed; --force moves the tag"));
+                return Err(
+                    Error::new(Code::AlreadyExists, text).hint("its node was pushed; --force moves the tag")
+                );
             }
             (remote.report)(marcot_api::Event::Notice { message: format!("{text}, and stays there") });
         }
@@ -99,7 +107,8 @@ impl Store {
                 let Some(theirs) = theirs.filter(|it| (it.tree, it.image) == (node.tree, node.image)) else {
                     return Err(remote.damaged(format_args!("node {id} has other files there than here")));
                 };
-                lack.known.extend([node.tree.0, node.image].into_iter().chain(theirs.machine.filter(|_| machine)));
+                lack.known
+                    .extend([node.tree.0, node.image].into_iter().chain(theirs.machine.filter(|_| machine)));
                 if !(machine && node.machine.is_some() && theirs.machine.is_none() && heads.contains(&id)) {
                     continue;
                 }
@@ -112,13 +121,21 @@ impl Store {
     }
 
     /// Returns the packs in which the remote now has the objects of `nodes`, apart from those under `known`.
-    fn send_objects(&self, remote: &Remote, nodes: &[BundledNode], known: Vec<Hash>, sent: &AtomicU64) -> Result<Vec<Hash>> {
+    fn send_objects(
+        &self,
+        remote: &Remote,
+        nodes: &[BundledNode],
+        known: Vec<Hash>,
+        sent: &AtomicU64,
+    ) -> Result<Vec<Hash>> {
         let (mut seen, mut missing) = (HashSet::new(), Vec::new());
         // Retention may have taken machine state that the remote still has.
         self.follow(known, |hash| Ok(seen.insert(hash) && self.has(hash)? && !self.location(hash)?.leaf))?;
         let files = nodes.iter().flat_map(|node| [node.tree.0, node.image]);
         self.follow(nodes.iter().filter_map(|node| node.machine).chain(files), |hash| {
-            let Some(at) = seen.insert(hash).then(|| self.location(hash)).transpose()? else { return Ok(false) };
+            let Some(at) = seen.insert(hash).then(|| self.location(hash)).transpose()? else {
+                return Ok(false);
+            };
             missing.push((at.leaf, hash, u64::from(at.length)));
             Ok(!at.leaf)
         })?;
