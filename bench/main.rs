@@ -3,6 +3,7 @@
 
 mod history;
 mod machine;
+mod remotes;
 mod repo;
 mod rig;
 mod sdk;
@@ -13,7 +14,7 @@ use rig::Rig;
 
 type Part = (&'static str, fn(&Rig));
 
-const PARTS: [Part; 7] = [
+const PARTS: &[Part] = &[
     ("start", start::commands),
     ("import", start::import),
     ("streams", streams::measure),
@@ -22,12 +23,16 @@ const PARTS: [Part; 7] = [
     ("repo", repo::measure),
     ("machine", machine::measure),
     ("sdk", sdk::measure),
+    ("remotes", remotes::measure),
 ];
 
 fn main() {
     let wanted: Vec<String> = std::env::args().skip(1).collect();
     if let Some(unknown) = wanted.iter().find(|name| PARTS.iter().all(|(part, _)| part != name)) {
-        panic!("there is no part `{unknown}`; there are {:?}", PARTS.map(|(name, _)| name));
+        panic!(
+            "there is no part `{unknown}`; there are {:?}",
+            Vec::from_iter(PARTS.iter().map(|(name, _)| name))
+        );
     }
     let rig = Rig::new();
     println!("| work | marcot | baseline | ratio | goal |\n|---|---|---|---|---|");

@@ -404,6 +404,7 @@ fn describe(info: &SandboxInfo) -> String {
         ("On expiry", given(&options.on_expiry)),
         ("Expires", info.expires.map(show::time).unwrap_or_default()),
         ("History limit", given(&options.history_limit)),
+        ("Remote", given(&options.remote)),
         ("Ignored", show::command(&options.ignore)),
         ("Guest history", given(&options.guest_history)),
     ])

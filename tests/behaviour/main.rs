@@ -30,6 +30,7 @@ mod network;
 mod projects;
 mod quarantine;
 mod reading;
+mod remotes;
 mod repos;
 mod sdk;
 mod secrets;
@@ -71,6 +72,7 @@ fn main() -> std::process::ExitCode {
         serving::CASES,
         ssh::CASES,
         sdk::CASES,
+        remotes::CASES,
         storage::CASES,
         terminal::CASES,
         transfer::CASES,

@@ -131,6 +131,8 @@ operations! {
     "export": Export -> Done,
     "bundle.create": BundleCreate -> BundleInfo,
     "bundle.load": BundleLoad -> BundleInfo,
+    "push": Push -> BundleInfo,
+    "fetch": Fetch -> BundleInfo,
 
     "connect": Connect -> Done,
     "port": ListPorts -> Ports,

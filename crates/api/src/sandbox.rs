@@ -149,6 +149,8 @@ pub struct Options {
     pub history: Option<History>,
     /// The most that this sandbox's nodes may add to the store.
     pub history_limit: Option<Size>,
+    /// Where each new head is pushed, without machine state: `s3://BUCKET[/PREFIX]` or a directory.
+    pub remote: Option<String>,
     /// Paths that history leaves alone, as in `.gitignore`.
     pub ignore: Vec<String>,
     /// Lets programs in the guest list, diff and roll back this sandbox's files.

@@ -63,6 +63,7 @@ pub(crate) fn overlay(mut base: Options, over: Options) -> Options {
         on_expiry: over.on_expiry.or(base.on_expiry),
         history: over.history.or(base.history),
         history_limit: over.history_limit.or(base.history_limit),
+        remote: over.remote.or(base.remote),
         ignore: joined(base.ignore, over.ignore),
         guest_history: over.guest_history.or(base.guest_history),
 

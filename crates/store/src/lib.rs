@@ -17,6 +17,7 @@ mod id;
 mod lock;
 mod object;
 mod pack;
+mod remote;
 mod retain;
 mod store;
 #[cfg(test)]
@@ -31,6 +32,7 @@ pub use id::{Hash, NodeId, TreeId};
 pub use marcot_protocol::ByteString;
 pub use marcot_protocol::edit::{Meta, Special, Time};
 pub use object::{MAX_OBJECT, Object};
+pub use remote::{Directory, Remote, Shelf};
 pub use store::{FORMAT_VERSION, Store};
 pub use tree::*;
 

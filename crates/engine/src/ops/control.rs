@@ -172,6 +172,8 @@ impl Engine {
 
     pub(super) async fn update(&self, mut request: Update, events: &Events) -> Result<SandboxInfo> {
         request.options = self.anchor_sources(request.options, events).await?;
+        request.options.remote =
+            request.options.remote.as_deref().map(super::remotes::anchored).transpose()?;
         let secrets = self.secrets_for_update(&mut request, events).await?;
         let order = Order::Update(request.clone(), secrets);
         let (mut sandbox, _lock) = match self.ask_for(&request.sandbox, order, events).await? {

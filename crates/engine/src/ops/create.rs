@@ -111,6 +111,7 @@ pub(crate) fn root_of(batch: &Batch, image: Hash) -> Result<(Image, TreeId)> {
 }
 
 fn with_default_backend(mut options: Options) -> Result<Options> {
+    options.remote = options.remote.as_deref().map(super::remotes::anchored).transpose()?;
     if let (None, Some(name)) =
         (options.backend, std::env::var("MARCOT_BACKEND").ok().filter(|name| !name.is_empty()))
     {

@@ -17,6 +17,7 @@ mod logs;
 mod quarantine;
 mod read;
 mod refs;
+pub(crate) mod remotes;
 mod trials;
 
 use marcot_api::{Done, Request, Result};
@@ -134,6 +135,8 @@ impl Engine {
             R::BuildFrom(it) => json(self.build_from(&it)),
             R::BuildCopy(it) => json(self.build_copy(&it)),
             R::BuildImage(it) => json(self.build_image(&it, events)),
+            R::Push(it) => json(self.push(&it, events.reporter())),
+            R::Fetch(it) => json(self.fetch(&it, events)),
             R::Gc(it) => json(self.collect(it.caches)),
             R::Fsck(_) => json(self.store()?.fsck()),
             R::Df(_) => json(self.space()),

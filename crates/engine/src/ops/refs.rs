@@ -72,13 +72,15 @@ impl Engine {
     }
 
     pub(super) fn bundle_load(&self, request: &BundleLoad, events: &Events) -> Result<BundleInfo> {
-        let loaded = self.store()?.bundle_load(request)?;
-        if loaded.untrusted_machines > 0 {
-            let count = loaded.untrusted_machines;
-            events.notice(format!(
-                "{count} nodes came without their machine state; --trust-machine takes it too"
-            ));
-        }
-        Ok(loaded.info)
+        Ok(tell_of_machines(self.store()?.bundle_load(request)?, events))
     }
+}
+
+pub(super) fn tell_of_machines(loaded: marcot_store::Loaded, events: &Events) -> BundleInfo {
+    if loaded.untrusted_machines > 0 {
+        let count = loaded.untrusted_machines;
+        events
+            .notice(format!("{count} nodes came without their machine state; --trust-machine takes it too"));
+    }
+    loaded.info
 }

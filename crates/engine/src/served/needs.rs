@@ -62,6 +62,12 @@ impl Needs {
         HostImage::parse_file(image)?.map_or(Ok(()), |it| self.path(it.path(), access))
     }
 
+    fn remote(&mut self, remote: &str, access: Access) -> Result<()> {
+        let directory = crate::ops::remotes::directory(remote)?;
+        self.add(directory.is_none(), Grant::Admin, "its credentials for S3");
+        directory.map_or(Ok(()), |path| self.path(path, access))
+    }
+
     fn create(&mut self, create: &Create) -> Result<()> {
         let Create { image, options, .. } = create;
         image.iter().try_for_each(|image| self.image(image, Access::Read))?;
@@ -79,7 +85,7 @@ impl Needs {
     fn options(&mut self, options: &Options) -> Result<()> {
         #[rustfmt::skip]
         let Options {
-            backend, allow, ports, dns, proxy, upstream_ca, mounts, assets, model,
+            backend, allow, ports, dns, proxy, upstream_ca, mounts, assets, model, remote,
             // These are read through `all_secrets`.
             secrets: _, secret_files: _,
             cpus: _, memory: _, disk: _, pids: _, env: _, user: _, workdir: _, entrypoint: _, hostname: _,
@@ -117,6 +123,7 @@ impl Needs {
                 self.add(true, Grant::Secret { source: source.to_string(), host }, what);
             }
         }
+        remote.iter().try_for_each(|remote| self.remote(remote, Access::Write))?;
         upstream_ca.iter().try_for_each(|path| self.path(path, Access::Read))
     }
 
@@ -174,6 +181,11 @@ impl Needs {
             R::BundleLoad(BundleLoad { file, trust_machine, force: _ }) => {
                 self.add(*trust_machine, Grant::Admin, "the loading of machine state");
                 self.file(file, Read)?;
+            }
+            R::Push(it) => self.remote(&it.remote, Write)?,
+            R::Fetch(Fetch { remote, trust_machine, .. }) => {
+                self.add(*trust_machine, Grant::Admin, "the loading of machine state");
+                self.remote(remote, Read)?;
             }
             R::Login(_) | R::Logout(_) => self.add(true, Grant::RegistryCredentials, "its registry logins"),
             R::KernelInstall(KernelInstall { source }) => {

@@ -129,7 +129,8 @@ impl Supervisor {
         let purge = matches!(ending, Ending::Remove { purge: true });
         let removed = disposable || matches!(ending, Ending::Remove { .. } | Ending::Discard);
         let rest = |state, reason| Rest { state, layer, reason: Some(reason), warning: None };
-        let rest = match ending {
+        let is_wanted = !matches!(ending, Ending::Failed(_));
+        let mut rest = match ending {
             Ending::Stop { signal, grace, reason } => {
                 let image =
                     self.sandbox().record.config.stop_signal.as_ref().and_then(|name| name.parse().ok());
@@ -160,6 +161,9 @@ impl Supervisor {
         }
         *locked(&self.holdings) = Default::default();
         self.network.gateway.cut();
+        if !purge && rest.state != State::Crashed && is_wanted {
+            rest.warning = rest.warning.or(self.push_last().await.err());
+        }
         let settled = self.settle(&rest, removed.then_some(purge)).await;
         self.ended.send_replace(true);
         settled.map(|()| rest.warning)

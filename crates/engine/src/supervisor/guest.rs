@@ -147,6 +147,7 @@ impl Supervisor {
             self.log.event(LifecycleKind::Started, loss.unwrap_or_default());
             tokio::spawn(self.clone().keep_time());
             tokio::spawn(self.clone().keep_house());
+            tokio::spawn(self.clone().mirror());
         }
         Ok(())
     }

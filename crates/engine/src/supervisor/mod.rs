@@ -12,6 +12,7 @@ mod holdings;
 mod input;
 mod job;
 mod ledger;
+mod mirror;
 mod moves;
 mod network;
 mod output;
@@ -66,6 +67,9 @@ struct Supervisor {
     visiting: bool,
     published: Notify,
     updated: Notify,
+    unpushed: Notify,
+    /// The remote and the head of the last push.
+    pushed: tokio::sync::Mutex<Option<(String, marcot_store::NodeId)>>,
     /// Held by whoever is ending the sandbox.
     ending: tokio::sync::Mutex<()>,
     ended: watch::Sender<bool>,
@@ -95,6 +99,8 @@ impl Supervisor {
             visiting,
             published: Notify::new(),
             updated: Notify::new(),
+            unpushed: Notify::new(),
+            pushed: tokio::sync::Mutex::default(),
             ending: tokio::sync::Mutex::default(),
             ended: watch::Sender::default(),
             engine,

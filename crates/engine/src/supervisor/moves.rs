@@ -227,6 +227,7 @@ impl Supervisor {
         })?;
         (*self.sandbox(), timeline.head) = (moved, target.clone());
         self.published.notify_one();
+        self.unpushed.notify_one();
         self.log.event(LifecycleKind::Moved, format!("from {} to {}", short(previous.id), short(target.id)));
         let passed =
             self.store().read(|catalog| passed.iter().map(|node| catalog.describe(node)).collect())?;

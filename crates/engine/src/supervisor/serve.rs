@@ -145,6 +145,7 @@ impl Supervisor {
         self.amend(|record| *record = sandbox.record)?;
         self.log.event(LifecycleKind::Updated, "");
         self.updated.notify_one();
+        self.unpushed.notify_one();
         Ok(self.sandbox().info())
     }
 

@@ -183,6 +183,7 @@ impl Supervisor {
         self.sandbox().head = node.id;
         locked(&self.network.contacts).clear();
         self.published.notify_one();
+        self.unpushed.notify_one();
         Ok(Some(node))
     }
 
