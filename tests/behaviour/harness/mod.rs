@@ -108,6 +108,13 @@ pub struct Case {
     pub body: fn(&World),
 }
 
+/// These count restores, stay attached across steps, or make restores fail.
+const OWN_RESTORES: [&str; 3] = [
+    "hooks_run_after_every_restore",
+    "jobs_come_back_with_their_node_and_only_where_asked",
+    "machine_state_travels_when_trusted_and_is_refused_where_it_does_not_fit",
+];
+
 impl Case {
     /// Each with whether it needs root. `MARCOT_RESTORE_ALL` adds the restored mode wherever there is `vm`.
     fn modes(&self) -> Vec<(Mode, bool)> {
@@ -116,6 +123,7 @@ impl Case {
         let find = |wanted| modes.iter().find(|(mode, _)| *mode == wanted).copied();
         if let (Some((_, needs_root)), None) = (find(Mode::Vm), find(Mode::Restored))
             && std::env::var_os("MARCOT_RESTORE_ALL").is_some()
+            && !OWN_RESTORES.contains(&self.name)
         {
             modes.push((Mode::Restored, needs_root));
         }

@@ -7,7 +7,8 @@ use std::rc::Rc;
 use super::command::Words;
 use super::process::Process;
 use super::{
-    Cmd, History, JobInfo, JobList, Mode, Node, Nodes, SandboxInfo, State, Usage, World, eventually, plain,
+    Cmd, History, JobInfo, JobList, Mode, Node, Nodes, SandboxInfo, State, Timestamp, Usage, World,
+    eventually, plain,
 };
 
 /// It prints as its name.
@@ -15,6 +16,8 @@ pub struct Sandbox<'a> {
     pub name: String,
     pub(super) world: &'a World,
     steps: Cell<u32>,
+    /// When the last step began, unless a verb may have changed the guest since.
+    last_step: Cell<Option<Timestamp>>,
     /// Each command in flight holds a copy.
     in_flight: Rc<()>,
 }
@@ -27,11 +30,20 @@ impl fmt::Display for Sandbox<'_> {
 
 impl<'a> Sandbox<'a> {
     pub(super) fn new(world: &'a World, name: &str) -> Sandbox<'a> {
-        Sandbox { name: name.into(), world, steps: Cell::new(0), in_flight: Rc::new(()) }
+        Sandbox {
+            name: name.into(),
+            world,
+            steps: Cell::new(0),
+            last_step: Cell::new(None),
+            in_flight: Rc::new(()),
+        }
     }
 
     /// `marcot WORDS NAME`.
     pub fn verb(&self, words: &str) -> Cmd {
+        if !["inspect", "jobs", "log", "stats"].contains(&words) {
+            self.last_step.take();
+        }
         self.world.marcot(words).arg(&self.name)
     }
 
@@ -42,6 +54,7 @@ impl<'a> Sandbox<'a> {
         if self.world.mode == Mode::Restored && step > 0 && Rc::strong_count(&self.in_flight) == 1 {
             self.restore(step);
         }
+        self.last_step.set(Some(Timestamp::now()));
         let mut command = self.world.marcot(words);
         command.token = Some(self.in_flight.clone());
         command
@@ -54,9 +67,16 @@ impl<'a> Sandbox<'a> {
         if (info.state, info.history) != (State::Running, History::Machine) {
             return;
         }
-        // The last step's own checkpoint is all there is of an idle guest, and adds no node to its history.
-        if self.verb("stats").data::<Usage>().processes == 0 && self.world.node(&info.head).machine {
-            self.verb("checkout").arg(info.head).ok();
+        let Usage { processes, jobs, .. } = self.verb("stats").data();
+        if processes + jobs == 0 {
+            // The last step's own checkpoint is all there is of an idle guest, and adds no node to its history.
+            // Without one, the guest was only read since its last restore, or a verb has just replaced it.
+            let head = self.world.node(&self.name);
+            if head.machine
+                && self.last_step.get().is_some_and(|began| head.facts.created > began.max(info.since))
+            {
+                self.verb("checkout").arg(head.id).ok();
+            }
         } else if step % 2 == 1 {
             let node: Node = self.verb("snapshot").data();
             self.verb("checkout").arg(node.id).ok();

@@ -369,7 +369,10 @@ impl Supervisor {
         }
         let mut timeline = self.timeline.lock().await;
         let has_node = charge.first_node.is_some();
-        result.node = charge.first_node.clone().filter(|node| !node.is_empty());
+        // A job that came with a restore has no first node of its own, and the head holds it.
+        let head = (timeline.generation == charge.generation).then(|| timeline.head.id.to_string());
+        result.node =
+            charge.first_node.clone().and_then(|node| if node.is_empty() { head } else { Some(node) });
         // A move of the head has ended it; or it ends in the shadow of a command, whose node will show that.
         if timeline.generation != charge.generation
             || (has_node && self.jobs.running().iter().any(|job| job.is_foreground()))
