@@ -4,6 +4,7 @@
 mod history;
 mod machine;
 mod rig;
+mod serving;
 mod start;
 mod streams;
 
@@ -11,13 +12,15 @@ use rig::Rig;
 
 type Part = (&'static str, fn(&Rig));
 
-const PARTS: [Part; 6] = [
+const PARTS: [Part; 8] = [
     ("start", start::commands),
     ("import", start::import),
     ("streams", streams::measure),
     ("history", history::measure),
     ("space", history::space),
     ("machine", machine::measure),
+    ("serve", serving::overhead),
+    ("load", serving::load),
 ];
 
 fn main() {

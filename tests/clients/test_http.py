@@ -76,7 +76,9 @@ def test_an_exec_carries_its_output_and_its_node(server, box):
     reply = server.call("exec", sandbox=box, command=sh("echo hi | tee /note"))
     assert output(reply["events"]) == b"hi\n"
     assert reply["data"]["node"] == server.call("inspect", sandbox=box)["data"]["head"]
-    collected = server.call("exec", sandbox=box, command=sh("cat; cat /note", stdin=True), output={"collect": True})
+    collected = server.call(
+        "exec", sandbox=box, command=sh("cat; cat /note", stdin=True), output={"collect": True}
+    )
     assert collected["data"]["stdout"] == "hi\n"
 
 
@@ -97,7 +99,10 @@ def test_only_health_and_the_page_need_no_token(server):
     for place in ["/v1/ls", "/v1/session", "/v1/openapi.json", "/metrics", "/mcp", "/nothing"]:
         for method, given in [("GET", None), ("POST", f"Bearer {server.token[:-1]}"), ("POST", "Bearer")]:
             assert error(send(server, method, place, authorization=given)) == (401, "unauthorized")
-    with pytest.raises(InvalidStatus, match="401"), websocket(server, "/v1/session", subprotocols=["token.no"]):
+    with (
+        pytest.raises(InvalidStatus, match="401"),
+        websocket(server, "/v1/session", subprotocols=["token.no"]),
+    ):
         pass
 
 
@@ -110,7 +115,9 @@ def test_a_refusal_does_not_wait_for_the_body(server, token, status):
 
 
 def test_host_and_origin_are_checked(serve):
-    server = serve("--domain=box.example", "--allow-host=*.other.example", "--allow-origin=https://app.example")
+    server = serve(
+        "--domain=box.example", "--allow-host=*.other.example", "--allow-origin=https://app.example"
+    )
     for host in ["localhost:1", "[::1]", "BOX.example.", "api.box.example:443", "a.other.example"]:
         assert post(server, "ls", {}, host=host).status == 200
     for host in ["site.example", "notbox.example", "127.0.0.1.site.example", "other.example"]:
@@ -118,7 +125,10 @@ def test_host_and_origin_are_checked(serve):
             assert error(send(server, "GET", place, host=host)) == (403, "permission_denied")
     for origin in ["null", "https://site.example", "http://127.0.0.1:1", "http://app.example"]:
         assert error(post(server, "ls", {}, origin=origin)) == (403, "permission_denied")
-    with pytest.raises(InvalidStatus, match="403"), websocket(server, "/v1/session", origin="https://site.example"):
+    with (
+        pytest.raises(InvalidStatus, match="403"),
+        websocket(server, "/v1/session", origin="https://site.example"),
+    ):
         pass
     assert post(server, "ls", {}, origin=server.url).status == 200
     asked = {"origin": "https://app.example", "access_control_request_headers": "authorization"}
@@ -182,7 +192,9 @@ def test_input_may_follow_the_arguments_as_lines(server, box):
 def test_one_key_makes_one_sandbox(server):
     args = {"image": BUSYBOX, "options": {"labels": {"keyed": ""}}}
     with ThreadPoolExecutor() as pool:
-        replies = list(pool.map(lambda _: json.load(post(server, "create", args, idempotency_key="k")), range(4)))
+        replies = list(
+            pool.map(lambda _: json.load(post(server, "create", args, idempotency_key="k")), range(4))
+        )
     server.kill()
     replies.append(json.load(post(server.start(), "create", args, idempotency_key="k")))
     assert replies == [replies[0]] * 5
@@ -217,7 +229,7 @@ def test_a_websocket_is_a_guests_port(server, box):
 
 
 def test_a_websocket_is_a_session(server, box):
-    with websocket(server, "/v1/session") as session:
+    with websocket(server, "/v1/session", max_queue=None) as session:
         session.send(json.dumps({"id": 1, "op": "events", "args": {"sandbox": box, "follow": True}}))
         session.send(json.dumps({"id": 2, "op": "inspect", "args": {"sandbox": box}}))
         assert next(it for it in map(json.loads, session) if it["id"] == 2)["data"]["name"] == box

@@ -100,4 +100,6 @@ def test_it_asks_for_the_token_and_shows_errors(page, server, home):
     expect(page.locator("#sandboxes")).to_have_text("No sandboxes yet.")
     home.run("create", "--name", "box", BUSYBOX)
     page.click("#undo")
-    expect(page.locator("#status.error")).to_contain_text(server.call("undo", sandbox="box")["error"]["message"])
+    expect(page.locator("#status.error")).to_contain_text(
+        server.call("undo", sandbox="box")["error"]["message"]
+    )

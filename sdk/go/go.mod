@@ -1,0 +1,3 @@
+module marcot
+
+go 1.24
