@@ -8,7 +8,9 @@ mod files;
 mod history;
 mod image;
 mod mcp;
+mod network;
 mod options;
+mod project;
 mod sandbox;
 mod serve;
 mod ssh;
@@ -30,6 +32,8 @@ pub enum Verb {
     Command(command::Verb),
     #[command(flatten)]
     Sandbox(sandbox::Verb),
+    #[command(flatten)]
+    Project(project::Verb),
     /// Copy files into, out of or between sandboxes
     #[command(after_help = copy::HELP)]
     Cp(copy::Cp),
@@ -43,6 +47,8 @@ pub enum Verb {
     History(history::Verb),
     #[command(flatten)]
     Transfer(transfer::Verb),
+    #[command(flatten)]
+    Network(network::Verb),
     #[command(flatten)]
     Image(image::Verb),
     /// Offer the API on a Unix socket or over HTTP
@@ -58,7 +64,7 @@ pub enum Verb {
 impl Verb {
     /// Whether it exits with the status of a command in the guest.
     pub fn runs_command(&self) -> bool {
-        matches!(self, Verb::Command(_) | Verb::Ssh(_))
+        matches!(self, Verb::Command(_) | Verb::Ssh(_) | Verb::Project(project::Verb::Agent { .. }))
     }
 
     pub async fn run(self, out: &Output) -> Result<Status> {
@@ -66,11 +72,13 @@ impl Verb {
         match self {
             Verb::Command(verb) => verb.run(&session().map_err(|error| error.started(Started::No))?).await,
             Verb::Sandbox(verb) => verb.run(&session()?).await,
+            Verb::Project(verb) => verb.run(&session()?).await,
             Verb::Cp(verb) => verb.run(&session()?).await,
             Verb::Ssh(verb) => verb.run(&session()?).await,
             Verb::Fs(verb) => verb.run(&session()?).await,
             Verb::History(verb) => verb.run(&session()?).await,
             Verb::Transfer(verb) => verb.run(&session()?).await,
+            Verb::Network(verb) => verb.run(&session()?).await,
             Verb::Image(verb) => verb.run(&session()?).await,
             Verb::Serve(verb) => verb.run(out).await,
             Verb::Mcp(verb) => verb.run(&session()?).await,

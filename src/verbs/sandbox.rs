@@ -7,6 +7,7 @@ use marcot::api::{
 };
 
 use super::options::{Given, NewSandbox, Settings};
+use super::project::{Sources, prefer_backend, reporter};
 use super::{name_only, nothing};
 use crate::args::one_of;
 use crate::session::Session;
@@ -47,7 +48,7 @@ pub enum Verb {
     #[command(after_help = CREATE)]
     Create {
         /// The image to start from
-        #[arg(required_unless_present = "from", conflicts_with = "from")]
+        #[arg(required_unless_present_any = ["from", "file"], conflicts_with = "from")]
         image: Option<String>,
         /// Start from a node, and not from an image
         #[arg(long, value_name = "REF")]
@@ -57,6 +58,8 @@ pub enum Verb {
         files: bool,
         #[command(flatten)]
         sandbox: NewSandbox,
+        #[command(flatten)]
+        sources: Sources,
     },
     /// List sandboxes
     #[command(
@@ -213,9 +216,14 @@ pub enum Verb {
 impl Verb {
     pub async fn run(self, session: &Session<'_>) -> Result<Status> {
         match self {
-            Verb::Create { image, from, files, sandbox } => {
-                let request = api::Create { from, files, ..sandbox.request(image)? };
-                session.print(request, |info| name_only(&info.name, info)).await
+            Verb::Create { image, from, files, sandbox, sources } => {
+                let mut project =
+                    sources.project(api::Create { image, from, files, ..sandbox.request()? })?;
+                prefer_backend(&mut project.create)?;
+                let info = marcot_project::create(&session.client, project, reporter(session.out)).await;
+                session.out.end_progress();
+                session.out.reply(&info?, |info| name_only(&info.name, info));
+                Ok(SUCCESS)
             }
             Verb::Ls { all, quiet, label, state } => {
                 let request = api::List { all, labels: label, state };
@@ -315,7 +323,11 @@ fn list(sandboxes: &[SandboxInfo]) -> String {
         let (backend, history) = (info.backend.to_string(), info.history.to_string());
         [
             line(&info.name),
-            state(info.state),
+            if info.quarantine.is_some() {
+                style("quarantined").red().to_string()
+            } else {
+                state(info.state)
+            },
             backend,
             history,
             short(&info.head),
@@ -351,6 +363,8 @@ fn describe(info: &SandboxInfo) -> String {
         ("Name", line(&info.name)),
         ("State", format!("{}, since {}", state(info.state), show::time(info.since))),
         ("Reason", given(&info.reason)),
+        ("Quarantine", given(&info.quarantine.as_ref().map(|it| &it.reason))),
+        ("Evidence", given(&info.quarantine.as_ref().and_then(|it| it.evidence.as_ref()))),
         ("Backend", info.backend.to_string()),
         ("Image", line(&info.image)),
         ("Created", format!("{} ({})", show::time(info.created), ago(info.created))),
@@ -370,6 +384,14 @@ fn describe(info: &SandboxInfo) -> String {
         ("Entrypoint", options.entrypoint.as_deref().map(show::command).unwrap_or_default()),
         ("Hostname", given(&options.hostname)),
         ("Tmpfs", show::command(&options.tmpfs)),
+        ("Net", options.net.unwrap_or_default().to_string()),
+        ("Allowed", show::command(&options.allow)),
+        ("Denied", show::command(&options.deny)),
+        ("Ports", show::command(&options.ports)),
+        ("Network", given(&options.network)),
+        ("Resolvers", show::command(&options.dns)),
+        ("Connections", given(&options.max_connections)),
+        ("Bandwidth", given(&options.bandwidth)),
         ("Idle timeout", given(&options.idle_timeout)),
         ("On idle", given(&options.on_idle)),
         ("Max duration", given(&options.max_duration)),
@@ -416,13 +438,24 @@ async fn stats(session: &Session<'_>, mut names: Vec<String>) -> Result<Status> 
                 memory,
                 it.host_memory.to_string(),
                 disk,
+                format!("{} / {}", Size(it.traffic.sent), Size(it.traffic.received)),
                 processes,
                 jobs,
                 it.uptime.to_string(),
             ]
         };
         if all || errors.len() < results.len() {
-            let header = ["NAME", "CPU", "MEMORY", "HOST MEMORY", "DISK", "PROCESSES", "JOBS", "UPTIME"];
+            let header = [
+                "NAME",
+                "CPU",
+                "MEMORY",
+                "HOST MEMORY",
+                "DISK",
+                "NET OUT / IN",
+                "PROCESSES",
+                "JOBS",
+                "UPTIME",
+            ];
             session.out.write(table(header, results.iter().flat_map(|(_, result)| result).map(row)));
         }
         errors.iter().for_each(|error| session.out.error(error));

@@ -22,6 +22,8 @@ mod limits;
 mod logs;
 mod machines;
 mod models;
+mod network;
+mod quarantine;
 mod reading;
 mod serving;
 mod ssh;
@@ -47,6 +49,8 @@ fn main() -> std::process::ExitCode {
         logs::CASES,
         machines::CASES,
         models::CASES,
+        network::CASES,
+        quarantine::CASES,
         reading::CASES,
         serving::CASES,
         ssh::CASES,
