@@ -100,6 +100,8 @@ impl Cmd {
     }
 
     pub fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Cmd {
+        // A test that names a home means that one, and no server.
+        self.env.retain(|(set, _)| !(name == "MARCOT_HOME" && set == "MARCOT_HOST"));
         self.env.push((name.into(), value.as_ref().into()));
         self
     }

@@ -32,7 +32,7 @@ const MODULES: &[&str] = &[
 ];
 
 /// Those of their tests that make sense only on the host itself.
-const LOCAL: &[&str] = &[];
+const LOCAL: &[&str] = &["a_newer_home_is_refused_untouched"];
 
 /// Whether a test has a remote twin in this mode.
 pub fn has_twin(mode: Mode, module: &str, test: &str) -> bool {

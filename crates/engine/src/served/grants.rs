@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use marcot_api::{Code, Error, Result};
+use marcot_api::{Code, Error, Result, SecretHost, SecretSource};
 
 /// Something of the host that a restricted client may use. It reads and prints as for `marcot serve --grant`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -50,7 +50,10 @@ impl FromStr for Grant {
             Some(("secret", rest)) => {
                 let (source, host) =
                     rest.rsplit_once('@').map_or((rest, None), |(it, host)| (it, Some(host)));
-                Grant::Secret { source: source.into(), host: host.map(str::to_ascii_lowercase) }
+                let (mut source, host) =
+                    (source.parse::<SecretSource>()?, host.map(str::parse::<SecretHost>).transpose()?);
+                source.anchor(&std::env::current_dir()?);
+                Grant::Secret { source: source.to_string(), host: host.map(|host| host.to_string()) }
             }
             _ => WORDS.into_iter().find(|(word, _)| *word == text).map(|it| it.1).ok_or_else(|| {
                 let words = WORDS.map(|it| it.0).join(", ");

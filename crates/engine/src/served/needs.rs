@@ -63,7 +63,8 @@ impl Needs {
     }
 
     fn create(&mut self, create: &Create) -> Result<()> {
-        let Create { image, options, .. } = create;
+        let Create { image, options, from: _, name: _, replace: _, pull: _, files: _, include: _, hold: _ } =
+            create;
         image.iter().try_for_each(|image| self.image(image, Access::Read))?;
         self.options(options)
     }
@@ -85,7 +86,7 @@ impl Needs {
             cpus: _, memory: _, disk: _, pids: _, env: _, user: _, workdir: _, entrypoint: _, hostname: _,
             tmpfs: _, rlimits: _, labels: _, idle_timeout: _, on_idle: _, max_duration: _, history: _,
             history_limit: _, ignore: _, guest_history: _, net: _, deny: _, network: _, max_connections: _,
-            bandwidth: _, secret_values: _, ttl: _, on_expiry: _, services: _, ..
+            bandwidth: _, secret_values: _, ttl: _, on_expiry: _, services: _,
         } = options;
         self.add(*backend == Some(Backend::Namespace), Grant::Namespace, "the namespace backend");
         for rule in allow {
@@ -109,7 +110,8 @@ impl Needs {
             Some(file) if is_model_file(file) => self.path(file.as_ref(), Access::Read)?,
             _ => self.add(model.is_some(), Grant::Admin, "models on the host"),
         }
-        for Secret { source, hosts, .. } in options.all_secrets()? {
+        for Secret { mut source, hosts, .. } in options.all_secrets()? {
+            source.anchor(&std::env::current_dir()?);
             let hosts =
                 hosts.iter().map(|host| Some(host.to_string())).chain(hosts.is_empty().then_some(None));
             for host in hosts.filter(|_| source != SecretSource::Given) {
@@ -126,7 +128,7 @@ impl Needs {
         match request {
             R::Create(create) | R::Run(Run { create, .. }) => self.create(create)?,
             // What these inherit is judged when their sandboxes are made.
-            R::Fork(Fork { options, .. }) => self.options(options)?,
+            R::Fork(Fork { options, reference: _, name: _, count: _, files: _, hold: _ }) => self.options(options)?,
             R::Tournament(it) => it.apply.iter().try_for_each(|name| self.enter(engine, name))?,
             R::Bisect(_) => {}
             R::Update(it) => self.enter(engine, &it.sandbox).and_then(|()| self.options(&it.options))?,

@@ -1,6 +1,7 @@
 //! Calls operations on a server. A call has a connection to itself, so that TCP is all the flow control that it
 //! needs, and leaves it for the next call.
 
+mod context;
 mod dial;
 mod files;
 pub mod message;
@@ -10,12 +11,13 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use futures_util::{SinkExt, StreamExt};
-use marcot_api::{Backend, Code, Error, Event, Input, Request, Result, Run, Started};
+use marcot_api::{Code, Error, Event, Input, Request, Result, Started};
 use marcot_engine::Io;
 use serde_json::Value;
 use tokio::sync::mpsc;
 use tokio_tungstenite::tungstenite::Message as Frame;
 
+use self::context::settle;
 use self::dial::{Address, Link};
 use self::message::{Down, Message, Up};
 
@@ -42,10 +44,7 @@ impl Remote {
     pub async fn perform(self: Arc<Self>, mut request: Request, mut io: Io) -> Result<Value> {
         let runs_command = matches!(request, Request::Run(_) | Request::Exec(_) | Request::Attach(_));
         let not_sent = |error: Error| if runs_command { error.started(Started::No) } else { error };
-        if let Request::Create(create) | Request::Run(Run { create, .. }) = &mut request {
-            create.options.backend =
-                create.options.backend.map_or_else(backend, |it| Ok(Some(it))).map_err(not_sent)?;
-        }
+        settle(&mut request).map_err(not_sent)?;
         self.send_images(&mut request, &io).await.map_err(not_sent)?;
         if let Some(reply) = self.with_files(&request, &io).await? {
             return Ok(reply);
@@ -143,10 +142,4 @@ impl Remote {
         }
         reply
     }
-}
-
-/// This side's `MARCOT_BACKEND`. Without one the server's default holds.
-fn backend() -> Result<Option<Backend>> {
-    let name = std::env::var("MARCOT_BACKEND").ok().filter(|name| !name.is_empty());
-    name.map(|name| name.parse()).transpose().map_err(|error: Error| error.context("MARCOT_BACKEND"))
 }

@@ -9,6 +9,7 @@ use axum::body::Body;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto;
 use marcot::{Error, Result};
+use rustix::net::sockopt;
 use rustix::process::{Resource, Rlimit};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
@@ -109,6 +110,8 @@ async fn converse(
     asked: Arc<Notify>,
 ) -> Option<()> {
     tcp.set_nodelay(true).ok()?;
+    // A caller whose host has vanished must not hold its call for ever.
+    sockopt::set_socket_keepalive(&tcp, true).and_then(|()| sockopt::set_tcp_keepidle(&tcp, IDLE)).ok()?;
     let stream = match tls {
         Some(tls) => Either::Right(Box::new(tls.accept(tcp).await.ok()?)),
         None => Either::Left(tcp),
