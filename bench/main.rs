@@ -3,6 +3,7 @@
 
 mod history;
 mod machine;
+mod repo;
 mod rig;
 mod serving;
 mod start;
@@ -12,12 +13,13 @@ use rig::Rig;
 
 type Part = (&'static str, fn(&Rig));
 
-const PARTS: [Part; 8] = [
+const PARTS: [Part; 9] = [
     ("start", start::commands),
     ("import", start::import),
     ("streams", streams::measure),
     ("history", history::measure),
     ("space", history::space),
+    ("repo", repo::measure),
     ("machine", machine::measure),
     ("serve", serving::overhead),
     ("load", serving::load),

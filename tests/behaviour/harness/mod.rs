@@ -24,6 +24,7 @@ use libtest_mimic::{Arguments, Failed, Trial};
 pub use marcot::api::*;
 pub use sandbox::Sandbox;
 pub use server::{Server, TOKEN};
+pub use shared::fixture;
 pub use world::World;
 
 pub const BUSYBOX: &str = "builtin:busybox";
@@ -200,8 +201,9 @@ pub fn main(modules: &[&'static [Case]]) -> ExitCode {
                     if remote { "_remote" } else { "" },
                     case.name
                 );
-                // `make test-long` runs those of `vm_remote`.
-                let ignored = (needs_root && !is_root) || (remote && mode == Mode::Vm);
+                // `make test-long` runs those of `vm_remote` and `vm::agents`.
+                let ignored =
+                    (needs_root && !is_root) || ((remote || module == "agents") && mode == Mode::Vm);
                 trials.push(Trial::test(name, move || run(case, mode, remote)).with_ignored_flag(ignored));
             }
         }

@@ -205,8 +205,6 @@ impl Needs {
             R::Import(_) | R::ListUnapplied(_) | R::ReadTree(_) | R::MarkApplied(_) => {}
             R::Recall(_) | R::Remember(_) => {}
             R::KernelList(_) | R::KernelVerify(_) | R::Doctor(_) | R::Gc(_) | R::Fsck(_) | R::Df(_) => {}
-            #[allow(unreachable_patterns)]
-            _ => self.add(true, Grant::All, "this operation"),
         }
         Ok(())
     }

@@ -68,7 +68,7 @@ impl Supervisor {
         let booted = async { ready.and(Ok(self.start_up(events)))?.await }.await;
         if let Err(error) = &booted {
             let _ = self.end(Ending::Failed(error.message.clone())).await;
-        } else if let Err(error) = self.start_services(events).await {
+        } else if let Err(error) = self.start_services(&[], events).await {
             let _ = self.end(Ending::stop(&error.message)).await;
             return Err(error);
         }
@@ -104,7 +104,12 @@ impl Supervisor {
                 ),
             },
         };
-        let mut launched = self.launch(&mut timeline, origin, events).await;
+        let near = self.head_start(&head);
+        let first = near.as_ref().map_or(origin, |(tree, _)| Origin { tree: *tree, ..origin });
+        let mut launched = self.launch(&mut timeline, first, events).await;
+        if let (Ok(()), Some(_lease)) = (&launched, near) {
+            launched = self.rewrite(&mut timeline, head.tree).await;
+        }
         if let (Err(error), Layer::InUse, Start::Machine(_)) = (&launched, record.layer, origin.start)
             && error.code == Code::Unsupported
         {
