@@ -5,6 +5,7 @@ mod history;
 mod machine;
 mod repo;
 mod rig;
+mod sdk;
 mod serving;
 mod start;
 mod streams;
@@ -13,7 +14,7 @@ use rig::Rig;
 
 type Part = (&'static str, fn(&Rig));
 
-const PARTS: [Part; 9] = [
+const PARTS: [Part; 10] = [
     ("start", start::commands),
     ("import", start::import),
     ("streams", streams::measure),
@@ -23,6 +24,7 @@ const PARTS: [Part; 9] = [
     ("machine", machine::measure),
     ("serve", serving::overhead),
     ("load", serving::load),
+    ("sdk", sdk::measure),
 ];
 
 fn main() {

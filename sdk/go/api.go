@@ -12,6 +12,22 @@ func (c *Client) Acknowledge(ctx context.Context, request Acknowledge, options .
 	return invoke[Done](ctx, c, "ack", request, options)
 }
 
+// ListUnapplied is the operation `apply.ls`. Captures a sandbox, and lists the files and links that differ from what was last marked as applied, or
+// else from its first node. Only content and the executable bit count.
+func (c *Client) ListUnapplied(ctx context.Context, request ListUnapplied, options ...CallOption) (Unapplied, error) {
+	return invoke[Unapplied](ctx, c, "apply.ls", request, options)
+}
+
+// MarkApplied is the operation `apply.mark`. Notes that the caller now has these files as they are in [`Unapplied::new`].
+func (c *Client) MarkApplied(ctx context.Context, request MarkApplied, options ...CallOption) (Done, error) {
+	return invoke[Done](ctx, c, "apply.mark", request, options)
+}
+
+// ReadTree is the operation `apply.read`. Sends the content of files of a tree, or the targets of links, as `data` events.
+func (c *Client) ReadTree(ctx context.Context, request ReadTree, options ...CallOption) (Done, error) {
+	return invoke[Done](ctx, c, "apply.read", request, options)
+}
+
 // Attach is the operation `attach`. Sends a job's output from `offset` on, takes its input, and replies when it has ended.
 func (c *Client) Attach(ctx context.Context, request Attach, options ...CallOption) (ExecResult, error) {
 	return invoke[ExecResult](ctx, c, "attach", request, options)
@@ -30,6 +46,17 @@ func (c *Client) BundleCreate(ctx context.Context, request BundleCreate, options
 // BundleLoad is the operation `bundle.load`. Reads a bundle: all of it, or nothing.
 func (c *Client) BundleLoad(ctx context.Context, request BundleLoad, options ...CallOption) (BundleInfo, error) {
 	return invoke[BundleInfo](ctx, c, "bundle.load", request, options)
+}
+
+// Recall is the operation `cache.get`. Finds the node that was remembered under a key. It has the id that it had, but may have lost its parents
+// and its machine state.
+func (c *Client) Recall(ctx context.Context, request Recall, options ...CallOption) (Recalled, error) {
+	return invoke[Recalled](ctx, c, "cache.get", request, options)
+}
+
+// Remember is the operation `cache.put`. Remembers a node's files under a key, until that has not been asked for in 14 days, or `gc --caches`.
+func (c *Client) Remember(ctx context.Context, request Remember, options ...CallOption) (Done, error) {
+	return invoke[Done](ctx, c, "cache.put", request, options)
 }
 
 // Cat is the operation `cat`. Sends a file of a node as `data` events.
@@ -113,6 +140,11 @@ func (c *Client) Fork(ctx context.Context, request Fork, options ...CallOption) 
 	return invoke[Sandboxes](ctx, c, "fork", request, options)
 }
 
+// FindAccount is the operation `fs.account`. Looks up a user in a running sandbox.
+func (c *Client) FindAccount(ctx context.Context, request FindAccount, options ...CallOption) (Account, error) {
+	return invoke[Account](ctx, c, "fs.account", request, options)
+}
+
 // Download is the operation `fs.download`. Sends a file or a directory as a tar in `data` events. The sandbox may be stopped.
 func (c *Client) Download(ctx context.Context, request Download, options ...CallOption) (Done, error) {
 	return invoke[Done](ctx, c, "fs.download", request, options)
@@ -126,6 +158,17 @@ func (c *Client) Glob(ctx context.Context, request Glob, options ...CallOption) 
 // Grep is the operation `fs.grep`. Finds the lines that match a regular expression, in a file or in the text files below a directory.
 func (c *Client) Grep(ctx context.Context, request Grep, options ...CallOption) (Matches, error) {
 	return invoke[Matches](ctx, c, "fs.grep", request, options)
+}
+
+// GroupChanges is the operation `fs.group`. Sends `watching`. From then until the input `end`, or until the caller leaves, the sandbox's file operations
+// make no nodes of their own. One node then holds them all, so that one `undo` takes them back.
+func (c *Client) GroupChanges(ctx context.Context, request GroupChanges, options ...CallOption) (Recorded, error) {
+	return invoke[Recorded](ctx, c, "fs.group", request, options)
+}
+
+// MakeLink is the operation `fs.ln`. Makes a symbolic or a hard link.
+func (c *Client) MakeLink(ctx context.Context, request MakeLink, options ...CallOption) (Recorded, error) {
+	return invoke[Recorded](ctx, c, "fs.ln", request, options)
 }
 
 // ListFiles is the operation `fs.ls`. Lists a directory.
@@ -143,6 +186,11 @@ func (c *Client) MoveFile(ctx context.Context, request MoveFile, options ...Call
 	return invoke[Recorded](ctx, c, "fs.mv", request, options)
 }
 
+// PatchFile is the operation `fs.patch`. Writes the `data` input, up to `end`, into a file in place. What has been written stays, even after a failure.
+func (c *Client) PatchFile(ctx context.Context, request PatchFile, options ...CallOption) (Recorded, error) {
+	return invoke[Recorded](ctx, c, "fs.patch", request, options)
+}
+
 // ReadFile is the operation `fs.read`. Sends a file's content as `data` events.
 func (c *Client) ReadFile(ctx context.Context, request ReadFile, options ...CallOption) (Done, error) {
 	return invoke[Done](ctx, c, "fs.read", request, options)
@@ -151,6 +199,11 @@ func (c *Client) ReadFile(ctx context.Context, request ReadFile, options ...Call
 // RemoveFile is the operation `fs.rm`. Removes a file or a directory.
 func (c *Client) RemoveFile(ctx context.Context, request RemoveFile, options ...CallOption) (Recorded, error) {
 	return invoke[Recorded](ctx, c, "fs.rm", request, options)
+}
+
+// SetAttributes is the operation `fs.set`. Changes a file's attributes. What is left out stays.
+func (c *Client) SetAttributes(ctx context.Context, request SetAttributes, options ...CallOption) (Recorded, error) {
+	return invoke[Recorded](ctx, c, "fs.set", request, options)
 }
 
 // StatFile is the operation `fs.stat`. Describes a file.
@@ -232,6 +285,12 @@ func (c *Client) ImageSave(ctx context.Context, request ImageSave, options ...Ca
 // ImageTag is the operation `image.tag`. Gives an image another name.
 func (c *Client) ImageTag(ctx context.Context, request ImageTag, options ...CallOption) (ImageInfo, error) {
 	return invoke[ImageInfo](ctx, c, "image.tag", request, options)
+}
+
+// Import is the operation `import`. Makes a tree of the caller's files, without a guest. Content that the last import of the same `source`
+// brought is not needed again; the reply says which is, and the caller then repeats the request with that.
+func (c *Client) Import(ctx context.Context, request Import, options ...CallOption) (Imported, error) {
+	return invoke[Imported](ctx, c, "import", request, options)
 }
 
 // SendInput is the operation `input`. Gives a running job input, without attaching to it. It waits while the job's stdin is full.
@@ -426,6 +485,12 @@ func (c *Client) Suspend(ctx context.Context, request Suspend, options ...CallOp
 	return invoke[SandboxInfo](ctx, c, "suspend", request, options)
 }
 
+// SyncFiles is the operation `sync`. Writes imported files into a sandbox, as one node, and removes those that only the last `sync` to the same
+// place brought. Processes and other files are left alone.
+func (c *Client) SyncFiles(ctx context.Context, request SyncFiles, options ...CallOption) (Synced, error) {
+	return invoke[Synced](ctx, c, "sync", request, options)
+}
+
 // Tag is the operation `tag`. Names a node.
 func (c *Client) Tag(ctx context.Context, request Tag, options ...CallOption) (TagInfo, error) {
 	return invoke[TagInfo](ctx, c, "tag", request, options)
@@ -485,6 +550,15 @@ func (c *Client) VolumeRemove(ctx context.Context, request VolumeRemove, options
 // Wait is the operation `wait`. Waits until the command of `run` has ended, or the sandbox has.
 func (c *Client) Wait(ctx context.Context, request Wait, options ...CallOption) (Waited, error) {
 	return invoke[Waited](ctx, c, "wait", request, options)
+}
+
+type Account struct {
+	GID  uint32 `json:"gid"`
+	Home string `json:"home"`
+	// Null if `/etc/passwd` does not list it.
+	Name  string `json:"name,omitzero"`
+	Shell string `json:"shell,omitzero"`
+	UID   uint32 `json:"uid"`
 }
 
 // Lets go of an ended job's output, which is otherwise kept for an hour. Its id stays taken.
@@ -700,6 +774,9 @@ type Command struct {
 	Workdir Text   `json:"workdir,omitzero"`
 }
 
+// A line for `/bin/sh`, which stops at the first failure, or a list of a program and its arguments.
+type CommandLine = any
+
 // Makes an image of a node's files.
 type Commit struct {
 	// A name, or an `oci:` or archive form.
@@ -741,11 +818,13 @@ type Create struct {
 	// A node.
 	From string `json:"from,omitzero"`
 	// The id of a running `hold`, with whose end it is removed.
-	Hold    string  `json:"hold,omitzero"`
-	Image   string  `json:"image,omitzero"`
-	Name    string  `json:"name,omitzero"`
-	Options Options `json:"options,omitzero"`
-	Pull    Pull    `json:"pull,omitzero"`
+	Hold  string `json:"hold,omitzero"`
+	Image string `json:"image,omitzero"`
+	// Imported files that are in its first node, which then has no parent and no processes.
+	Include []Include `json:"include,omitzero"`
+	Name    string    `json:"name,omitzero"`
+	Options Options   `json:"options,omitzero"`
+	Pull    Pull      `json:"pull,omitzero"`
 	// Removes a sandbox that has this name.
 	Replace bool `json:"replace,omitzero"`
 }
@@ -1024,6 +1103,22 @@ type FileList struct {
 	Truncated bool `json:"truncated"`
 }
 
+// Null is for a path that is missing, or is neither a file nor a link.
+type FileVersions struct {
+	New  GitMode `json:"new,omitzero"`
+	Old  GitMode `json:"old,omitzero"`
+	Path string  `json:"path"`
+	// The exact bytes, if they are not UTF-8.
+	PathBytes []byte `json:"path_base64,omitzero"`
+}
+
+// Looks up a user in a running sandbox.
+type FindAccount struct {
+	Sandbox string `json:"sandbox"`
+	// A name or a number, and optionally `:GROUP`. Default: the sandbox's user.
+	User string `json:"user,omitzero"`
+}
+
 // Starts new sandboxes from a node: all of them, or none. A running sandbox is captured first.
 type Fork struct {
 	// With this, they are `NAME-1` to `NAME-K`.
@@ -1047,6 +1142,15 @@ type Gc struct {
 	Caches bool `json:"caches,omitzero"`
 }
 
+// The kinds of file that git tells apart.
+type GitMode string
+
+const (
+	GitModeFile       GitMode = "file"
+	GitModeExecutable GitMode = "executable"
+	GitModeSymlink    GitMode = "symlink"
+)
+
 // Finds the files below a directory whose relative path matches a pattern such as `**/*.rs`.
 type Glob struct {
 	At Place `json:"at"`
@@ -1065,6 +1169,14 @@ type Grep struct {
 	Limit   *uint32 `json:"limit,omitzero"`
 	Literal bool    `json:"literal,omitzero"`
 	Pattern string  `json:"pattern"`
+}
+
+// Sends `watching`. From then until the input `end`, or until the caller leaves, the sandbox's file operations
+// make no nodes of their own. One node then holds them all, so that one `undo` takes them back.
+type GroupChanges struct {
+	// What the node gives as its command.
+	Label   string `json:"label"`
+	Sandbox string `json:"sandbox"`
 }
 
 // When a head may move.
@@ -1175,6 +1287,51 @@ type ImageTag struct {
 
 type Images struct {
 	Images []ImageInfo `json:"images"`
+}
+
+// Makes a tree of the caller's files, without a guest. Content that the last import of the same `source`
+// brought is not needed again; the reply says which is, and the caller then repeats the request with that.
+type Import struct {
+	// A directory comes before what is in it.
+	Entries []ImportEntry `json:"entries"`
+	// The indexes of the entries whose content is in the `data` input, in that order, up to `end`.
+	Sending []uint32 `json:"sending,omitzero"`
+	// Any text that names where the files are from.
+	Source string `json:"source"`
+}
+
+type ImportEntry struct {
+	// A file, a directory or a link.
+	Kind     FileKind  `json:"kind"`
+	Mode     uint32    `json:"mode"`
+	Modified time.Time `json:"modified"`
+	// From the tree's root, without a leading slash.
+	Path Text `json:"path"`
+	// Of a file: anything that changes whenever its content does. Without it the content is always needed.
+	Stamp string `json:"stamp,omitzero"`
+	// Of a link.
+	Target Text `json:"target,omitzero"`
+}
+
+type Imported struct {
+	// A hash of paths, modes and content, on which times have no effect.
+	Digest  string   `json:"digest,omitzero"`
+	Entries []uint32 `json:"entries,omitzero"`
+	// Says which other fields are set: wanted, stored.
+	State string `json:"state,omitzero"`
+	Tree  string `json:"tree,omitzero"`
+}
+
+// Imported files at a place in a sandbox. They become the sandbox's user's.
+type Include struct {
+	// A path in the tree. Default: all of it.
+	From Text `json:"from,omitzero"`
+	// Removes what is there first.
+	Replace bool `json:"replace,omitzero"`
+	// An absolute path. A directory's content joins what is there. A file goes into it if it is a directory
+	// or ends in `/`.
+	To   string `json:"to"`
+	Tree string `json:"tree"`
 }
 
 // From the caller to a running operation.
@@ -1333,6 +1490,20 @@ type ListPorts struct {
 type ListTags struct {
 }
 
+// Captures a sandbox, and lists the files and links that differ from what was last marked as applied, or
+// else from its first node. Only content and the executable bit count.
+type ListUnapplied struct {
+	// Compares with the first node, whatever has been applied.
+	All bool `json:"all,omitzero"`
+	// Compares with this node instead.
+	From string `json:"from,omitzero"`
+	// Only at or below these. Default: `/workspace`.
+	Paths   []Text `json:"paths,omitzero"`
+	Sandbox string `json:"sandbox"`
+	// An imported tree that stands for `/workspace`, where that is a live mount.
+	Workspace string `json:"workspace,omitzero"`
+}
+
 // Lists a node and its ancestors, newest first.
 type Log struct {
 	// Also side branches: what was undone, and forks.
@@ -1399,6 +1570,23 @@ type MakeDir struct {
 	At      Place   `json:"at"`
 	Mode    *uint32 `json:"mode,omitzero"`
 	Parents bool    `json:"parents,omitzero"`
+}
+
+// Makes a symbolic or a hard link.
+type MakeLink struct {
+	At     Place `json:"at"`
+	Hard   bool  `json:"hard,omitzero"`
+	Target Text  `json:"target"`
+}
+
+// Notes that the caller now has these files as they are in [`Unapplied::new`].
+type MarkApplied struct {
+	// [`Unapplied::node`].
+	Node    string `json:"node"`
+	Paths   []Text `json:"paths"`
+	Sandbox string `json:"sandbox"`
+	// [`Unapplied::new`].
+	Tree string `json:"tree"`
 }
 
 type Matches struct {
@@ -1647,6 +1835,8 @@ type Options struct {
 	// headers of HTTPS requests to those hosts. SOURCE is `env:NAME`, `file:PATH`, `dotenv:PATH#KEY`,
 	// `vault:PATH#KEY`, `helper:PROGRAM`, or `given`.
 	Secrets []string `json:"secrets,omitzero"`
+	// Programs that run for as long as the sandbox does, by name.
+	Services map[string]Service `json:"services,omitzero"`
 	// `PATH` or `PATH:size=SIZE`. What is in a tmpfs is not in the file history.
 	Tmpfs []string `json:"tmpfs,omitzero"`
 	// Its time to live, which counts anew from each start, resume, and update that gives it. Zero is no limit.
@@ -1660,6 +1850,19 @@ type Options struct {
 
 // Text that does not print.
 type Password string
+
+// Writes the `data` input, up to `end`, into a file in place. What has been written stays, even after a failure.
+type PatchFile struct {
+	At Place `json:"at"`
+	// Makes a missing file, with this mode less the umask of 022.
+	Create *uint32 `json:"create,omitzero"`
+	// With `create`: fails if it exists.
+	IfAbsent bool `json:"if_absent,omitzero"`
+	// Default: the file's end.
+	Offset *uint64 `json:"offset,omitzero"`
+	// Empties it first.
+	Truncate bool `json:"truncate,omitzero"`
+}
 
 // Freezes every process.
 type Pause struct {
@@ -1748,6 +1951,22 @@ type ReadFile struct {
 	Offset uint64  `json:"offset,omitzero"`
 }
 
+// Sends the content of files of a tree, or the targets of links, as `data` events.
+type ReadTree struct {
+	Paths []Text `json:"paths"`
+	Tree  string `json:"tree"`
+}
+
+// Finds the node that was remembered under a key. It has the id that it had, but may have lost its parents
+// and its machine state.
+type Recall struct {
+	Key string `json:"key"`
+}
+
+type Recalled struct {
+	Node string `json:"node,omitzero"`
+}
+
 // The node that a change made, if history is on.
 type Recorded struct {
 	Node string `json:"node,omitzero"`
@@ -1758,6 +1977,13 @@ type Redo struct {
 	Guard     Guard     `json:"guard,omitzero"`
 	Processes Processes `json:"processes,omitzero"`
 	Sandbox   string    `json:"sandbox"`
+}
+
+// Remembers a node's files under a key, until that has not been asked for in 14 days, or `gc --caches`.
+type Remember struct {
+	// Any text that says all on which the result depends. Only its hash is kept.
+	Key       string `json:"key"`
+	Reference string `json:"reference"`
 }
 
 // Removes a sandbox. Nodes that nothing else reaches stay for 24 hours.
@@ -1886,6 +2112,36 @@ type SendSignal struct {
 	Signal  Signal `json:"signal"`
 }
 
+// It is started with the sandbox, and again after an undo that ended it. Both wait until it is ready.
+type Service struct {
+	// Services that must be ready before it starts.
+	After []string `json:"after,omitzero"`
+	// It must stay in the foreground.
+	Command CommandLine       `json:"command"`
+	Env     map[string]string `json:"env,omitzero"`
+	// It is ready once this TCP port of the guest takes connections.
+	Port *uint16 `json:"port,omitzero"`
+	// It is ready once this exits with 0.
+	Ready *CommandLine `json:"ready,omitzero"`
+	// How long it may take to be ready. Default: 1 minute.
+	Timeout *Span  `json:"timeout,omitzero"`
+	User    string `json:"user,omitzero"`
+	Workdir string `json:"workdir,omitzero"`
+}
+
+// Changes a file's attributes. What is left out stays.
+type SetAttributes struct {
+	Accessed time.Time `json:"accessed,omitzero"`
+	At       Place     `json:"at"`
+	// Changes what a link points to.
+	Follow   bool      `json:"follow,omitzero"`
+	GID      *uint32   `json:"gid,omitzero"`
+	Mode     *uint32   `json:"mode,omitzero"`
+	Modified time.Time `json:"modified,omitzero"`
+	Size     *uint64   `json:"size,omitzero"`
+	UID      *uint32   `json:"uid,omitzero"`
+}
+
 // Describes a node, and what it changed.
 type Show struct {
 	Patch     bool   `json:"patch,omitzero"`
@@ -2011,6 +2267,24 @@ type Suspend struct {
 	Sandbox string `json:"sandbox"`
 }
 
+// Writes imported files into a sandbox, as one node, and removes those that only the last `sync` to the same
+// place brought. Processes and other files are left alone.
+type SyncFiles struct {
+	Sandbox string `json:"sandbox"`
+	// A directory, which is made if it is missing. A relative path starts at the working directory.
+	To   string `json:"to"`
+	Tree string `json:"tree"`
+}
+
+type Synced struct {
+	// How many paths changed.
+	Files uint64 `json:"files"`
+	// Null if none changed.
+	Node string `json:"node,omitzero"`
+	// How many were left out, because the sandbox ignores them or has a mount there.
+	Skipped uint64 `json:"skipped"`
+}
+
 // Names a node.
 type Tag struct {
 	// Moves a tag that exists.
@@ -2089,6 +2363,15 @@ type Trial struct {
 	// Null if the test did not run.
 	TestExitCode *uint8 `json:"test_exit_code,omitzero"`
 	TimedOut     bool   `json:"timed_out"`
+}
+
+type Unapplied struct {
+	Files []FileVersions `json:"files"`
+	New   string         `json:"new"`
+	// The sandbox's head.
+	Node string `json:"node"`
+	// The trees that were compared.
+	Old string `json:"old"`
 }
 
 // Goes back to before the last command that changed files.

@@ -9,6 +9,7 @@ mod harness;
 mod agents;
 mod basics;
 mod branches;
+mod building;
 mod capture;
 mod cli;
 mod copy;
@@ -28,6 +29,8 @@ mod projects;
 mod quarantine;
 mod reading;
 mod repos;
+mod sdk;
+mod secrets;
 mod serving;
 mod ssh;
 mod storage;
@@ -39,6 +42,7 @@ fn main() -> std::process::ExitCode {
         agents::CASES,
         basics::CASES,
         branches::CASES,
+        building::CASES,
         capture::CASES,
         cli::CASES,
         copy::CASES,
@@ -58,8 +62,10 @@ fn main() -> std::process::ExitCode {
         quarantine::CASES,
         reading::CASES,
         repos::CASES,
+        secrets::CASES,
         serving::CASES,
         ssh::CASES,
+        sdk::CASES,
         storage::CASES,
         terminal::CASES,
         transfer::CASES,

@@ -12,7 +12,7 @@ use crate::setup::{self, Identity};
 use crate::tasks::blocking;
 use crate::vm::Machine;
 use crate::workloads::Workloads;
-use crate::{calls, file, sockets};
+use crate::{calls, file, secrets, sockets};
 
 struct Server {
     machine: Option<&'static Machine>,
@@ -58,7 +58,10 @@ impl Server {
             }
         };
         let outcome = match (request, self.machine) {
-            (Request::Spawn(spawn), _) => return self.jobs.run(spawn, stream).await,
+            (Request::Spawn(spawn), _) => {
+                secrets::refresh();
+                return self.jobs.run(spawn, stream).await;
+            }
             (Request::Attach(job), _) => return self.jobs.attach(&job, stream).await,
             (Request::File(request), _) => return file::answer(request, stream).await,
             (Request::GuestCalls, _) => return calls::relay(stream).await,
@@ -68,6 +71,8 @@ impl Server {
             }
             (Request::Jobs, _) => return drop(stream.tx.send(&Outcome::Ok(self.jobs.list())).await),
             (Request::Usage, _) => return drop(stream.tx.send(&self.workloads.usage()).await),
+            (Request::Authority, _) => return drop(stream.tx.send(&Outcome::Ok(secrets::authority())).await),
+            (Request::Secrets(given), _) => return drop(stream.tx.send(&secrets::install(given)).await),
             (Request::Login(user), _) => {
                 return drop(stream.tx.send(&blocking(move || crate::users::login(&user)).await).await);
             }

@@ -13,7 +13,12 @@ const MODULES: &str = "\
     machines models projects quarantine reading repos ssh storage terminal transfer";
 
 /// Those of their tests that make sense only on the host itself.
-const LOCAL: &[&str] = &["a_newer_home_is_refused_untouched"];
+const LOCAL: &[&str] = &[
+    "a_later_sandbox_has_the_later_files",
+    "a_live_worktree_is_shared_and_applied",
+    "a_newer_home_is_refused_untouched",
+    "mistakes_name_their_remedy",
+];
 
 /// Whether a test has a remote twin in this mode.
 pub fn has_twin(mode: Mode, module: &str, test: &str) -> bool {

@@ -1,6 +1,7 @@
 //! Operations, in the caller's process.
 
 mod apply;
+mod build;
 mod cache;
 mod control;
 pub(crate) mod create;
@@ -25,8 +26,9 @@ use crate::{Engine, Io, json};
 
 impl Engine {
     /// Performs any operation. The reply is of the type that [`marcot_api::Operation`] names for it.
-    pub async fn perform(self, request: Request, io: Io) -> Result<Value> {
+    pub async fn perform(self, mut request: Request, io: Io) -> Result<Value> {
         use Request as R;
+        crate::secrets::anchor(&mut request)?;
         let (done, events) = (|()| Done {}, &io.events.clone());
         match request {
             R::Run(it) => json(self.run(it, io).await),
@@ -39,7 +41,7 @@ impl Engine {
             R::Import(it) => json(self.blocking(move |engine| engine.import(&it, io)).await),
             R::Bisect(it) => json(self.bisect(it, events).await),
 
-            R::Start(it) => json(self.start(&it.sandbox, events).await),
+            R::Start(it) => json(self.start(it, None, events).await),
             R::Stop(it) => json(self.stop(it, events).await),
             R::Kill(it) => json(self.kill(&it.sandbox, events).await),
             R::Restart(it) => json(self.restart(it, events).await),
@@ -47,7 +49,7 @@ impl Engine {
             R::Update(it) => json(self.update(it, events).await),
             R::Wait(it) => json(self.wait(it, events).await),
             R::Remove(it) => json(self.remove(it, events).await.map(done)),
-            R::Hold(_) => json(self.hold(events).await.map(done)),
+            R::Hold(it) => json(self.hold(it, io).await.map(done)),
             R::Detach(it) => json(self.detach(&it.sandbox).map(done)),
             R::Logs(it) => json(self.logs(it, events).await.map(done)),
             R::Events(it) => json(self.events(it, events).await.map(done)),
@@ -128,6 +130,9 @@ impl Engine {
             R::DeleteNode(it) => json(self.delete_node(&it.reference).map(done)),
             R::BundleCreate(it) => json(self.bundle_create(&it)),
             R::BundleLoad(it) => json(self.bundle_load(&it, events)),
+            R::BuildFrom(it) => json(self.build_from(&it)),
+            R::BuildCopy(it) => json(self.build_copy(&it)),
+            R::BuildImage(it) => json(self.build_image(&it, events)),
             R::Gc(it) => json(self.collect(it.caches)),
             R::Fsck(_) => json(self.store()?.fsck()),
             R::Df(_) => json(self.space()),

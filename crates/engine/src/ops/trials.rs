@@ -60,7 +60,7 @@ impl Engine {
             on_idle: Some(OnIdle::Stop),
             ..Options::default()
         };
-        let plan = self.plan_from_node(parent, options, false, events)?;
+        let plan = self.plan_from_node(parent, options, false, events).await?;
         let name = format!("trial-{}", random_hex::<4>());
         let tether = self
             .raise(&plan, vec![name.clone()], events)

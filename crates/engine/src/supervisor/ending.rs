@@ -70,6 +70,7 @@ impl Supervisor {
         if state != self.state() {
             self.machine()?.resume().await?;
             self.arrive(Trigger::Resume, LifecycleKind::Resumed)?;
+            self.give_owed_secrets().await?;
         }
         Ok(self.sandbox().info())
     }

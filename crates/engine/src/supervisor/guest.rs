@@ -181,6 +181,7 @@ impl Supervisor {
             }),
         };
         let machine = marcot_backend::launch(sandbox.record.backend, &self.host, launch).await?;
+        self.give_secrets(&*machine, origin.start, events).await?;
         self.plug(&*machine).await?;
         timeline.restart(origin);
         if let Some(old) = self.retire() {

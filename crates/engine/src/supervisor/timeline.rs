@@ -97,6 +97,7 @@ impl Supervisor {
         record.backend == Backend::Vm
             && matches!(record.history, History::Machine | History::Manual)
             && crate::spec::against_memory(&record.options).is_none()
+            && self.secrets.allow_memory().is_ok()
     }
 
     pub(super) fn require_history(&self) -> Result<()> {
@@ -143,6 +144,9 @@ impl Supervisor {
     async fn try_record(&self, timeline: &mut Timeline, note: &Note, limit: Size) -> Result<Option<Node>> {
         let (guest, store, id) = (self.machine()?, self.store(), self.sandbox().id.clone());
         let with_machine = note.depth != Depth::Files && (note.depth != Depth::Usual || self.keeps_machine());
+        if with_machine {
+            self.secrets.allow_memory()?;
+        }
         let batch = store.begin()?;
         batch.limit(limit.0.saturating_sub(store.read(|catalog| catalog.history_size(&id))?.1));
 
