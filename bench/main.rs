@@ -6,6 +6,7 @@ mod machine;
 mod repo;
 mod rig;
 mod sdk;
+mod serving;
 mod start;
 mod streams;
 
@@ -13,7 +14,7 @@ use rig::Rig;
 
 type Part = (&'static str, fn(&Rig));
 
-const PARTS: [Part; 7] = [
+const PARTS: [Part; 10] = [
     ("start", start::commands),
     ("import", start::import),
     ("streams", streams::measure),
@@ -21,6 +22,8 @@ const PARTS: [Part; 7] = [
     ("space", history::space),
     ("repo", repo::measure),
     ("machine", machine::measure),
+    ("serve", serving::overhead),
+    ("load", serving::load),
     ("sdk", sdk::measure),
 ];
 

@@ -8,35 +8,23 @@ use super::{Cmd, Mode, Running, World};
 pub const TOKEN: &str = "a-token-for-tests";
 
 /// The modules whose tests run again through `--host`.
-const MODULES: &[&str] = &[
-    "basics",
-    "branches",
-    "capture",
-    "cli",
-    "copy",
-    "crashes",
-    "exec",
-    "files",
-    "history",
-    "images",
-    "jobs",
-    "lifecycle",
-    "limits",
-    "logs",
-    "machines",
-    "models",
-    "reading",
-    "storage",
-    "terminal",
-    "transfer",
-];
+const MODULES: &str = "\
+    basics branches capture cli copy crashes exec files history images jobs lifecycle limits logs \
+    machines models projects quarantine reading repos ssh storage terminal transfer";
 
 /// Those of their tests that make sense only on the host itself.
-const LOCAL: &[&str] = &[];
+const LOCAL: &[&str] = &[
+    "a_later_sandbox_has_the_later_files",
+    "a_live_worktree_is_shared_and_applied",
+    "a_newer_home_is_refused_untouched",
+    "mistakes_name_their_remedy",
+];
 
 /// Whether a test has a remote twin in this mode.
 pub fn has_twin(mode: Mode, module: &str, test: &str) -> bool {
-    matches!(mode, Mode::Namespace | Mode::Vm) && MODULES.contains(&module) && !LOCAL.contains(&test)
+    matches!(mode, Mode::Namespace | Mode::Vm)
+        && MODULES.split(' ').any(|it| it == module)
+        && !LOCAL.contains(&test)
 }
 
 /// Dropping it is `kill -9`.
