@@ -6,7 +6,18 @@ import stat
 import sys
 import zlib
 
-NAMES = [b"a", b"b", b"c", b"with space", b"-", b"\xff\xfe", b"new\nline", b"back\\slash", b".wh.a", b"n" * 255]
+NAMES = [
+    b"a",
+    b"b",
+    b"c",
+    b"with space",
+    b"-",
+    b"\xff\xfe",
+    b"new\nline",
+    b"back\\slash",
+    b".wh.a",
+    b"n" * 255,
+]
 
 
 def walk(top=b"."):
@@ -35,7 +46,10 @@ def write(path, offset, data, flags=0):
 
 def change(dice):
     entries = list(walk())
-    pick = lambda test: dice.choice([path for path, found in entries if test(found.st_mode)] or [b"missing"])
+
+    def pick(test):
+        return dice.choice([path for path, found in entries if test(found.st_mode)] or [b"missing"])
+
     file, directory, any_ = pick(stat.S_ISREG), pick(stat.S_ISDIR), pick(bool)
     new = dice.choice([b".", directory]) + b"/" + dice.choice(NAMES)
     data, times = dice.randbytes(dice.choice([0, 3, 5000, 80000])), (0, dice.randrange(1 << 60))
