@@ -51,7 +51,7 @@ impl Site<'_> {
             $make -subj /CN=site -keyout key.pem -out cert.pem -CA ca.pem -CAkey ca.key \
                 -addext subjectAltName=DNS:{HOST_NAME} -addext basicConstraints=CA:FALSE
             touch seen
-            mkdir -p root/bin && cp $(command -v busybox openssl) root/bin && root/bin/busybox --install root/bin
+            mkdir -p root/bin && cp $(command -v busybox) $(command -v openssl) root/bin && root/bin/busybox --install root/bin
             cp -L --parents $(ldd root/bin/openssl | grep -o '/[^ ]*') root && find root -exec touch -d @0 {{}} +"
         ));
         world.write("server.js", include_str!("server.js"));
