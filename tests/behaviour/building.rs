@@ -307,6 +307,6 @@ fn run_has_the_network_that_the_build_was_given(t: &World) {
     let dockerfile = format!("FROM {BUSYBOX}\nRUN nc host.marcot.internal {port} -e sh -c 'cat > /got'");
     build(t, "--network none", &dockerfile).fails(Code::StepFailed, "line 2");
     let built: Built = build(t, &format!("--allow host:{port}"), &dockerfile).data();
-    assert_eq!(t.cat(&built.node, "/got"), "hello");
+    assert_eq!(t.marcot(["cat", &format!("{}:/got", built.node)]).ok(), "hello");
     serving.join().unwrap().unwrap();
 }

@@ -43,6 +43,10 @@ impl Ignore {
         {
             let (is_exception, line) =
                 line.trim().strip_prefix('!').map_or((false, line), |rest| (true, rest));
+            if line.contains(char::REPLACEMENT_CHARACTER) {
+                let error = Error::invalid(format!("line {number}: it is not text in UTF-8"));
+                return Err(error.hint("save the file as UTF-8"));
+            }
             // `**.log` reaches any depth too.
             let widen = |name: &str| match name.strip_prefix("**").filter(|rest| !rest.is_empty()) {
                 Some(rest) => format!("**/*{rest}"),
@@ -93,5 +97,6 @@ mod tests {
     #[test]
     fn a_bad_pattern_is_named_with_its_line() {
         assert!(Ignore::parse("a\n[b").is_err_and(|error| error.message.starts_with("line 2: [b")));
+        assert!(Ignore::parse("caf\u{fffd}").is_err_and(|error| error.message.contains("UTF-8")));
     }
 }
