@@ -7,6 +7,7 @@ mod remotes;
 mod repo;
 mod rig;
 mod sdk;
+mod serving;
 mod start;
 mod streams;
 
@@ -22,6 +23,8 @@ const PARTS: &[Part] = &[
     ("space", history::space),
     ("repo", repo::measure),
     ("machine", machine::measure),
+    ("serve", serving::overhead),
+    ("load", serving::load),
     ("sdk", sdk::measure),
     ("remotes", remotes::measure),
 ];
