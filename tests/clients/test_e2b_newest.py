@@ -120,7 +120,11 @@ def test_a_domain_alone_is_enough_over_tls(serve, debian, backend, tmp_path):
     subprocess.run([*request.split(), *names, "-out", cert, "-keyout", key], check=True, capture_output=True)
     tls = ["--tls-cert", cert, "--tls-key", key]
     server = serve("--default-image", debian, *tls, backend=backend)
-    env = {"E2B_DOMAIN": f"boxes.localhost:{server.port}", "E2B_API_KEY": server.token, "SSL_CERT_FILE": str(cert)}
+    env = {
+        "E2B_DOMAIN": f"boxes.localhost:{server.port}",
+        "E2B_API_KEY": server.token,
+        "SSL_CERT_FILE": str(cert),
+    }
     assert subprocess.check_output([sys.executable, "-c", BY_DOMAIN], env=env, text=True) == "over TLS\n"
 
 
