@@ -3,6 +3,7 @@
 
 mod history;
 mod machine;
+mod network;
 mod rig;
 mod start;
 mod streams;
@@ -11,13 +12,14 @@ use rig::Rig;
 
 type Part = (&'static str, fn(&Rig));
 
-const PARTS: [Part; 6] = [
+const PARTS: [Part; 7] = [
     ("start", start::commands),
     ("import", start::import),
     ("streams", streams::measure),
     ("history", history::measure),
     ("space", history::space),
     ("machine", machine::measure),
+    ("network", network::measure),
 ];
 
 fn main() {

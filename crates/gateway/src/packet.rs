@@ -204,6 +204,8 @@ pub fn parse(frame: &[u8], has_checksum: bool) -> Result<Frame<'_>, Malformed> {
             let packet = Ipv6Packet::new_checked(frame.payload())?;
             (IpRepr::from(Ipv6Repr::parse(&packet)?), packet.payload())
         }
+        // With RARP, QEMU announces a guest that it has restored.
+        EthernetProtocol::Unknown(0x8035) => return Ok(Frame::Ignored),
         EthernetProtocol::Unknown(_) => return Err(Malformed),
     };
     let (source, destination) = (header.src_addr(), header.dst_addr());

@@ -69,6 +69,7 @@ pub const NAMESPACE: Modes = Modes::of(&[Mode::Namespace]);
 pub const VM: Modes = Modes::of(&[Mode::Vm]);
 pub const BACKENDS: Modes = Modes::of(&[Mode::Namespace, Mode::Vm]);
 pub const NAMESPACE_AS_ROOT: Modes = Modes { needs_root: true, ..NAMESPACE };
+pub const VM_AS_ROOT: Modes = Modes { needs_root: true, ..VM };
 pub const BACKENDS_AS_ROOT: Modes = Modes { needs_root: true, ..BACKENDS };
 /// Each backend with each kind of automatic history that it has.
 pub const HISTORIES: Modes = Modes::of(&[Mode::Namespace, Mode::VmFiles, Mode::Vm]);
