@@ -66,7 +66,7 @@ fn until(what: &str, holds: impl Fn() -> bool) {
 
 /// An empty namespace, and the program that `line` names to connect it, given its process.
 fn peer(line: fn(u32) -> String) -> (u32, [Background; 2]) {
-    let holder = Background::new("unshare --net sleep 3600");
+    let holder = Background::new("unshare --map-root-user --net sleep 3600");
     let pid = holder.0.id();
     until("there is a namespace", || is_elsewhere(pid));
     let program = Background::new(&line(pid));
@@ -143,7 +143,7 @@ pub fn measure(rig: &Rig) {
         let (slirp, _slirp) = peer(|pid| format!("slirp4netns --configure --mtu=65520 {pid} tap0"));
         let (pasta, _pasta) = peer(|pid| {
             let ports = "-t none -u none -T none -U none";
-            format!("pasta --foreground --runas 0 --config-net -4 {ports} --netns {}", namespace(pid))
+            format!("pasta --foreground --runas 0 --config-net -4 {ports} {pid}")
         });
         let rows: [Row; 4] = [
             ("1 GiB of TCP from the guest", Goal::Within(1.0), |pid| bulk(pid, "")),

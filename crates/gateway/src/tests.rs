@@ -35,7 +35,7 @@ impl Sink for Queue {
 fn every_byte_arrives_in_order_whatever_is_lost() {
     for (seed, loss) in (0..40).zip([0.0, 0.01, 0.1, 0.25].into_iter().cycle()) {
         let mut random = SmallRng::seed_from_u64(seed);
-        let limit = random.random_range(2000..200_000);
+        let limit: usize = random.random_range(2000..200_000);
         let data: [Vec<u8>; 2] =
             [0, 1].map(|_| (0..random.random_range(0..100_000)).map(|_| random.random()).collect());
         let (mut queues, mut now) = ([Queue::default(), Queue::default()], Instant::now());
@@ -44,10 +44,10 @@ fn every_byte_arrives_in_order_whatever_is_lost() {
         caller.transmit(limit, now, &mut queues[1]);
         let mut ends = [caller, Tcp::new(Some(&queues[1].0[0].0), random.random(), limit)];
         ends[1].answer();
-        let (mut written, mut read) = ([0; 2], [Vec::new(), Vec::new()]);
+        let (mut written, mut read) = ([0_usize; 2], [Vec::new(), Vec::new()]);
         for step in 0.. {
             assert!(step < 1_000_000, "seed {seed} is stuck");
-            let side = random.random_range(0..2);
+            let side: usize = random.random_range(0..2);
             let (tcp, arrival) = (&mut ends[side], queues[side].0.pop_front());
             let sink = &mut queues[1 - side];
             match arrival {
@@ -104,7 +104,7 @@ fn no_segment_makes_a_connection_panic_or_pass_its_limit() {
             let control =
                 if random.random_bool(0.02) { *[Fin, Rst, Syn].choose(&mut random).unwrap() } else { Psh };
             let (payload, window_len) =
-                (&payload[..random.random_range(0..3) * 1500], random.random_range(0..3) * 700);
+                (&payload[..random.random_range(0..3_usize) * 1500], random.random_range(0..3_u16) * 700);
             tcp.receive(&TcpRepr { payload, window_len, ..bare(control, sequence, Some(ack)) }, &mut sent);
             assert!(tcp.incoming.len() <= 4000);
             match random.random_range(0..100) {

@@ -9,7 +9,7 @@ pub fn none_is_none(w: &World) {
         for place in ["a.test", SHARED, &format!("[{SHARED_V6}]"), "host.marcot.internal"] {
             assert_has!(refused(&sb, &format!("wget -qO- http://{place}/leak")), "--net none");
         }
-        refused(&sb, &format!("nslookup a.test {OTHER}"));
+        refused(&sb, &format!("nslookup -timeout=1 a.test {OTHER}"));
         assert_eq!(traffic(&sb).sent, 0);
     }
     let heard = lab.heard();
@@ -24,7 +24,7 @@ pub fn by_default_the_internet_is_open_and_the_host_and_its_network_are_not(w: &
         assert_has!(refused(&sb, &format!("wget -qO- http://{place}/leak")), format!("--allow {rule}:80"));
     }
     refused(&sb, &format!("wget -qO- http://[::ffff:{PRIVATE}]/leak"));
-    assert_has!(refused(&sb, &format!("nslookup leak.test {OTHER}")), "the sandbox's resolver");
+    assert_has!(refused(&sb, &format!("nslookup -timeout=1 leak.test {OTHER}")), "the sandbox's resolver");
     assert!(!lab.heard().contains("leak"));
     sb.verb(&format!("update --net public --allow {PRIVATE}:80 --allow host:80")).ok();
     for place in places.map(|it| it.0).into_iter().chain(["a.test"]) {
@@ -82,11 +82,11 @@ pub fn egress_nodes_and_undo_say_what_was_reached(w: &World) {
     w.write("site/big", noise(100_000));
     let fetched = sb.node("wget -q 'http://b.test/big?key=private'");
     let quiet = sb.node("touch quiet");
-    let requests = w.node(&fetched).requests;
+    let requests = w.node(&fetched).facts.requests;
     let of = |kind| requests.iter().find(|it| it.kind == kind && it.host == "b.test").unwrap();
     assert!((100_000..101_000).contains(&of(EgressKind::Tcp).received) && of(EgressKind::Dns).count > 0);
     assert_eq!(of(EgressKind::Http).detail.as_deref(), Some("GET /big"));
-    assert_eq!(w.node(&quiet).requests, []);
+    assert_eq!(w.node(&quiet).facts.requests, []);
     let undo = || sb.verb("undo").run().exits(0).stderr;
     assert!(!undo().contains("network"));
     assert_has!(undo(), "reached the network", "b.test");
