@@ -3,6 +3,7 @@
 
 mod history;
 mod machine;
+mod network;
 mod repo;
 mod rig;
 mod sdk;
@@ -14,7 +15,7 @@ use rig::Rig;
 
 type Part = (&'static str, fn(&Rig));
 
-const PARTS: [Part; 10] = [
+const PARTS: [Part; 11] = [
     ("start", start::commands),
     ("import", start::import),
     ("streams", streams::measure),
@@ -25,6 +26,7 @@ const PARTS: [Part; 10] = [
     ("serve", serving::overhead),
     ("load", serving::load),
     ("sdk", sdk::measure),
+    ("network", network::measure),
 ];
 
 fn main() {
