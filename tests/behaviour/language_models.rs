@@ -193,7 +193,7 @@ fn sandboxes_without_a_network_share_one_server_that_ends_with_the_last(t: &Worl
     with_llama(hub.marcot(t, &create)).ok();
     with_llama(first.verb("fork")).args(["--name", &second.name]).ok();
     let is_ours =
-        |it: &Process| it.name == "llama-server" && it.read("cmdline").contains(t.dir.to_str().unwrap());
+        |it: &Process| it.name == "llama-server" && it.read("environ").contains(t.dir.to_str().unwrap());
     let servers = || Vec::from_iter(Process::of_this_run().into_iter().filter(is_ours));
     let answers = |sb: &Sandbox| {
         let reply: Value = serde_json::from_str(&sb.sh(ASK)).unwrap();
@@ -201,6 +201,7 @@ fn sandboxes_without_a_network_share_one_server_that_ends_with_the_last(t: &Worl
     };
 
     answers(&first);
+    assert_has!(first.sh("wget -qO- ${OPENAI_BASE_URL%/v1}/props"), r#""model_path":"files/smol.gguf""#);
     let [server] = &servers()[..] else { panic!("not one server: {:?}", servers()) };
     assert_eq!(server.read("net/dev").lines().filter(|it| it.contains("eth")).count(), 0);
     assert_eq!((models(t)[0].serving, models(t)[0].sandboxes.len()), (true, 2));

@@ -25,6 +25,7 @@ pub const SERVE_MODEL: &str = "__serve-model";
 const PROGRAM: &str = "llama-server";
 const USERS: &str = "users";
 const KEEPER: &str = "keeper";
+const FILES: &str = "files";
 const LOG: &str = "log";
 /// The server takes a host that ends so for a Unix socket.
 const SOCKET: &str = "model.sock";
@@ -115,6 +116,10 @@ pub fn join(dir: &Path, file: &Path, alias: &str, report: &Reporter) -> Result<L
 }
 
 fn spawn_keeper(dir: &Path, file: &Path, alias: &str, lock: File) -> Result<()> {
+    // The server tells its clients the path of the model, so that one is relative.
+    let _ = std::fs::remove_file(dir.join(FILES));
+    fs_err::os::unix::fs::symlink(file.parent().unwrap_or(file), dir.join(FILES))?;
+    let file = Path::new(FILES).join(file.file_name().unwrap_or_default());
     let mut command = Command::new("/proc/self/exe");
     command.arg0("marcot").arg(SERVE_MODEL).arg(program()?).arg("--model").arg(file);
     // The slots would show one sandbox's prompts to the others.

@@ -71,9 +71,7 @@ pub fn stage(directories: &Directories, launch: &Launch) -> Result<Staged> {
         let own = |dir: &Path| stage.bind(&mount.binds(number, &dir.canonicalize()?, &[])[0], |_| Ok(None));
         match &mount.source {
             Source::Host { dir, inner } => {
-                if !ids.privileged && user.0 != 0 && !mount.read_only {
-                    let message =
-                        format!("your files in {} are the guest's root's, not its user's", mount.target);
+                if let Some(message) = caveat(ids, dir, user.0).filter(|_| !mount.read_only) {
                     (launch.report)(Event::Notice { message });
                 }
                 for bind in mount.binds(number, dir, inner) {
@@ -112,6 +110,20 @@ pub fn stage(directories: &Directories, launch: &Launch) -> Result<Staged> {
         }
     }
     Ok(staged)
+}
+
+/// What this backend cannot do for a writable mount, and `vm` can.
+fn caveat(ids: &Ids, dir: &Path, user: u32) -> Option<String> {
+    let is_open = |dir: &Path| dir.metadata().is_ok_and(|it| it.mode() & 0o001 != 0);
+    let is_roots = dir.metadata().is_ok_and(|it| it.uid() == 0);
+    let shown = dir.display();
+    match ids.privileged {
+        true => (is_roots && dir.ancestors().all(is_open)).then(|| {
+            format!("the guest can leave setuid programs of root in {shown}, which other users can enter")
+        }),
+        false => (user != 0)
+            .then(|| format!("in the guest, {shown} belongs to root and not to the sandbox's user")),
+    }
 }
 
 /// Lets the guest's root, which may be nobody on the host, walk from its layer to the stage.

@@ -112,10 +112,10 @@ fn confine(share: &Share) -> Result<PassthroughFs> {
         Some(vec![inward, IdMap::Host { from_host: own, to_guest: shown, count: 1 }])
     };
     let config = Config {
-        // The guest sees the host's changes at once, and forgets the files that it does not use, each of which
-        // takes a descriptor here.
+        // The guest looks up every name anew, which brings fresh attributes too. So it sees the host's changes at
+        // once, and forgets the files that it does not use, each of which takes a descriptor here.
         entry_timeout: Duration::ZERO,
-        attr_timeout: Duration::ZERO,
+        attr_timeout: Duration::from_secs(1),
         readdirplus: false,
         // Inode numbers of different file systems may collide.
         announce_submounts: BTreeSet::from_iter(sources.iter().map(|it| it.st_dev)).len() > 1,
