@@ -317,6 +317,8 @@ fn mistakes_name_their_remedy(t: &World) {
     assert_has!(create("--repo .").fails(Code::InvalidArgument, "no git checkout").hint.unwrap(), "--copy");
     create("--repo missing").fails(Code::NotFound, "missing");
     create("--repo repo -u ghost").fails(Code::NotFound, "ghost");
+    create("--repo repo --secret K=file:repo/b@a.test").fails(Code::InvalidArgument, "holds the secret K");
+    create("--copy repo:/r --secret K=file:repo/b@a.test").fails(Code::InvalidArgument, "holds the secret K");
     create("--worktree w").fails(Code::InvalidArgument, "--repo");
     create("--repo repo").env("PATH", "/none").fails(Code::MissingDependency, "git");
     t.sandbox().verb("apply").fails(Code::InvalidArgument, "--repo");

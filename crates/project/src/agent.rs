@@ -5,8 +5,8 @@ use std::path::Path;
 
 use marcot::Client;
 use marcot_api::{
-    Code, Command, CommandLine, Contact, Egress, EgressKind, EgressVerdict, Error, Event, Inspect, Options,
-    Result, Resume, SandboxInfo, Start, State, Text, Timestamp, shell_words,
+    Backend, Code, Command, CommandLine, Contact, Egress, EgressKind, EgressVerdict, Error, Event, Inspect,
+    Options, Result, Resume, SandboxInfo, Start, State, Text, Timestamp, shell_words,
 };
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -176,8 +176,12 @@ impl Agent {
             let sandbox = reference.split(['@', '~']).next().unwrap_or_default().into();
             if let Ok(parent) = link.ask(Inspect { sandbox }) {
                 base.labels.extend(parent.labels.into_iter().filter(|(key, _)| key == REPO_LABEL));
-                base.workdir = parent.options.workdir;
+                (base.workdir, base.backend) = (parent.options.workdir, Some(parent.backend));
             }
+        }
+        // It is the size that a VM needs. Here it would be a limit, which not every host can enforce.
+        if create.options.backend.or(base.backend) == Some(Backend::Namespace) {
+            base.memory = None;
         }
         create.options = overlay(base, std::mem::take(&mut create.options))?;
         if create.from.is_none() {

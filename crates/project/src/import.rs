@@ -10,7 +10,8 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use marcot::Client;
 use marcot_api::{
-    Code, Error, Event, FileKind, Import, ImportEntry, Imported, Input, Progress, Result, Text, Timestamp,
+    Code, Error, Event, FileKind, Import, ImportEntry, Imported, Input, Options, Progress, Result,
+    SecretSource, Text, Timestamp,
 };
 use rustix::fs::{FileType, Stat};
 use tokio::sync::mpsc;
@@ -127,6 +128,26 @@ impl Files {
         };
         let path = Text(path.into());
         self.push(ImportEntry { path, kind, mode, modified: YEAR_2000, stamp, target: None }, content);
+    }
+
+    /// Fails if one of them is where a secret comes from.
+    pub fn refuse_secrets(&self, options: &Options) -> Result<()> {
+        for secret in options.all_secrets()? {
+            if let SecretSource::File(path) | SecretSource::Dotenv { path, .. } = &secret.source
+                && let Ok(path) = path.canonicalize()
+                && self
+                    .contents
+                    .iter()
+                    .any(|it| matches!(it, Content::Host(dir, name, _) if dir.join(name) == path))
+            {
+                let message =
+                    format!("the guest would get {}, which holds the secret {}", path.display(), secret.name);
+                return Err(
+                    Error::invalid(message).hint("move it elsewhere, or for --repo add it to .gitignore")
+                );
+            }
+        }
+        Ok(())
     }
 
     /// `purpose` and `origin` name the source.

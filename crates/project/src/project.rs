@@ -99,7 +99,7 @@ pub(crate) fn split_copy(text: &str) -> Result<(&str, &str)> {
 }
 
 /// Imports what a `copy` names, and gives the hash of that. A link is followed only if it is the very thing named.
-fn copy(link: &Link, text: &str) -> Result<(Include, String)> {
+fn copy(link: &Link, text: &str, options: &Options) -> Result<(Include, String)> {
     let (from, to) = split_copy(text)?;
     let (path, mut files) = (fs_err::canonicalize(from)?, Files::default());
     let name = match path.parent().zip(path.file_name()).filter(|_| !path.is_dir()) {
@@ -117,6 +117,7 @@ fn copy(link: &Link, text: &str) -> Result<(Include, String)> {
             Text::default()
         }
     };
+    files.refuse_secrets(options)?;
     let stored = files.send(link, "copy", &path)?;
     Ok((Include { tree: stored.tree, from: name, to: to.into(), replace: false }, stored.digest))
 }
@@ -182,8 +183,10 @@ impl Project {
             let dir = join(WORKSPACE.as_bytes(), &checkout.prefix);
             create.options.workdir.get_or_insert(String::from_utf8_lossy(&dir).into());
         }
-        let copies =
-            self.copy.iter().map(|text| copy(link, text).map_err(|error| error.context("cannot copy")));
+        let copies = self
+            .copy
+            .iter()
+            .map(|text| copy(link, text, &create.options).map_err(|error| error.context("cannot copy")));
         let mut copies = copies.collect::<Result<Vec<_>>>()?;
 
         let options = create.options.clone();

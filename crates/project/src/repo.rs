@@ -214,6 +214,7 @@ pub(crate) fn include(
     let borrows = worktree.is_some() && !checkout.objects.join("info/alternates").exists();
     let mut listing = Listing { link, files: Files::default() };
     listing.add(checkout, b"", b"", borrows)?;
+    listing.files.refuse_secrets(&create.options)?;
     let tree = listing.files.send(link, "repo", checkout.top.path())?.tree;
     create.include.splice(
         ..0,
