@@ -6,6 +6,7 @@ use std::pin::Pin;
 use marcot::api::operation::{Description, describe};
 use marcot::api::{Error, Event, Result, SandboxInfo, Synced, Text};
 use marcot::{Client, CopyFiles, Endpoint};
+use marcot_dockerfile::{Build, Built};
 use marcot_project::{Applied, Apply, Project, SyncDir};
 use schemars::{JsonSchema, SchemaGenerator};
 use serde::{Deserialize, Serialize};
@@ -54,6 +55,7 @@ operations! {
     "create": Project => SandboxInfo = marcot_project::create,
     "apply": Apply => Applied = marcot_project::apply,
     "sync": SyncDir => Synced = marcot_project::sync,
+    "build": Build => Built = marcot_dockerfile::build,
     "fs.copy_in": CopyIn => Copied = copy_in,
     "fs.copy_out": CopyOut => Copied = copy_out,
 }
