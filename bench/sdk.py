@@ -1,4 +1,4 @@
-"""For sdk.rs: `sync N` or `asyncio N` prints the median seconds of an exec, and `threads N` those of a crowd."""
+"""For sdk.rs: `sync N` or `asyncio N` prints the median seconds of an exec; `threads N`, a crowd's."""
 
 import asyncio
 import faulthandler

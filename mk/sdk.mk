@@ -28,8 +28,8 @@ sdk-generate: rust-examples sdk-tools ruff-tool
 
 lint-sdk: sdk-tools
 	$(SDK_VENV)/mypy --strict --python-version 3.10 --cache-dir $(TARGET)/sdk/mypy \
-		--exclude 'marcot/(inspect_ai|harbor|_evals|_compose)\.py' sdk/python/marcot sdk/generate examples
-	$(SDK_VENV)/mypy --strict --cache-dir $(TARGET)/sdk/mypy --follow-untyped-imports sdk/python/build_backend.py
+		--exclude 'marcot/(inspect_ai|harbor|_evals|_compose)\.py' \
+		sdk/python/marcot sdk/python/build_backend.py sdk/generate examples bench/sdk.py
 	$(NODE_BIN)/tsc --project sdk/node
 	$(NODE_BIN)/tsc --project sdk/node/test
 	$(NODE_BIN)/eslint --config sdk/node/eslint.config.js .

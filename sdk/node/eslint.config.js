@@ -9,8 +9,9 @@ export default defineConfig(
   globalIgnores(["target", "dist", "**/node_modules", "sdk/node/{lib,build}"]),
   js.configs.recommended,
   { ignores: ["crates/**"], languageOptions: { globals: globals.nodeBuiltin } },
-  // What a server gives to browsers.
-  { files: ["crates/**/*.js"], languageOptions: { globals: globals.browser } },
+  // What a server gives to browsers. It takes control characters out of commands' output.
+  { files: ["crates/**/*.js"], languageOptions: { globals: globals.browser }, rules: { "no-control-regex": "off" } },
+  { files: ["tests/**/*.{js,cjs}"], languageOptions: { sourceType: "commonjs", globals: globals.node } },
   { files: ["**/*.{ts,mts}"], extends: [ts.configs.recommended] },
   {
     files: ["sdk/node/src/**/*.ts"],

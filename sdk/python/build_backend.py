@@ -9,7 +9,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-import maturin
+import maturin  # type: ignore[import-untyped]
 
 # maturin puts what is in `scripts` there beside the environment's other programs.
 DATA = Path("marcot._native.data")

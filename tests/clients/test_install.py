@@ -43,7 +43,9 @@ def run(home, tmp_path):
         env.pop("PYTHONPATH", None)
         kept = [it for it in env["PATH"].split(":") if not Path(it, "marcot").exists()]
         env |= more | {"PATH": ":".join([str(path)] * bool(path) + kept)}
-        done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=BUILD_TIME)
+        done = subprocess.run(
+            command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=BUILD_TIME
+        )
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 

@@ -108,7 +108,8 @@ impl Call {
 }
 
 impl Line {
-    pub fn finish(self, outcome: Result<Value>) {
+    pub fn finish(mut self, outcome: Result<Value>) {
+        self.input.close();
         self.outcome.send_replace(Some(described(outcome)));
     }
 
