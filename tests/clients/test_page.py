@@ -73,7 +73,7 @@ def test_a_history_is_read_undone_and_forked(page, server, home):
     row(page, "rm -r data").click()
     expect(page.locator("#command")).to_have_text("rm -r data")
     page.click("#fork")
-    expect(page.locator("#sandboxes a")).to_have_count(3)
+    expect(page.locator("#name")).not_to_have_text("agent")
     assert sh(home, page.inner_text("#name"), "ls") == "app.conf\n"
 
 
