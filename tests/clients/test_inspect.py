@@ -14,6 +14,19 @@ from marcot.inspect_ai import MarcotConfig, MarcotSandboxEnvironment
 
 pytestmark = pytest.mark.anyio
 
+# Some checks need a file that the user may not read, so that is not root. Others give `adduser` ten seconds,
+# which Debian's, in Perl, can exceed on a busy emulated machine.
+IMAGE = """
+FROM {base}
+COPY --chmod=755 <<'END' /usr/local/sbin/adduser
+#!/bin/sh
+for name; do :; done
+exec useradd -m "$name"
+END
+RUN adduser agent
+USER agent
+WORKDIR /home/agent
+"""
 TASK = """
 from inspect_ai import Task, task
 from inspect_ai.dataset import Sample
@@ -67,9 +80,8 @@ def start(home, backend):
 
 @pytest.fixture(scope="module")
 def sandbox_env(start, debian, tmp_path_factory):
-    """Its user is not root, since some checks need a file that the user may not read."""
     dockerfile = tmp_path_factory.mktemp("image") / "Dockerfile"
-    dockerfile.write_text(f"FROM {debian}\nRUN useradd -m agent\nUSER agent\nWORKDIR /home/agent\n")
+    dockerfile.write_text(IMAGE.format(base=debian))
     return asyncio.run(start(str(dockerfile)))["default"]
 
 

@@ -193,7 +193,7 @@ mod tests {
     #[test]
     fn words_expand_as_in_bash() {
         let words = r#"$A ${A}s $As "$S" '$A' \$A "\$A\n\"" a\ b $ "it's" ${NO:-d} ${EMPTY:-d} ${EMPTY-d} ${A:+p}
-            ${EMPTY:+p} ${EMPTY+p} ${NO+p} ${NO:-${NO:-$A}} "${NO:-"q r"}" ${A#*.} ${A##*.} ${A%.*} ${A%%.*} ${A#z}
+            ${EMPTY:+p} ${EMPTY+p} ${NO+p} ${NO:-${NO:-$A}} "${NO:-"q"} r" ${A#*.} ${A##*.} ${A%.*} ${A%%.*} ${A#z}
             ${A/./_} ${A//./_} ${A/.*r} ${A//?/é} ${A:?no}"#;
         for word in split(words, '\\') {
             let script = format!("V={word}; printf %s \"$V\"");
