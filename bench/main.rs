@@ -3,6 +3,7 @@
 
 mod history;
 mod machine;
+mod network;
 mod remotes;
 mod repo;
 mod rig;
@@ -27,6 +28,7 @@ const PARTS: &[Part] = &[
     ("load", serving::load),
     ("sdk", sdk::measure),
     ("remotes", remotes::measure),
+    ("network", network::measure),
 ];
 
 fn main() {
