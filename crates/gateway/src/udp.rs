@@ -30,8 +30,10 @@ const QUEUED: usize = 4 << 20;
 
 type Datagram = (Vec<u8>, OwnedSemaphorePermit);
 
+type Queue = (Weak<Flow>, mpsc::UnboundedSender<Datagram>);
+
 pub struct Table {
-    flows: Mutex<HashMap<Ends, (Weak<Flow>, mpsc::UnboundedSender<Datagram>)>>,
+    flows: Mutex<HashMap<Ends, Queue>>,
     room: Arc<Semaphore>,
     /// A run of refused datagrams makes one record a second.
     last_refused: Mutex<Option<(Ends, Instant)>>,

@@ -159,7 +159,10 @@ fn attach_disk(ids: &Ids, disk: &File, name: &str, at: &Path, read_only: bool) -
     let mounted = disk::device(disk)
         .and_then(|device| Ok(mount(device.path(), at, "ext4", flags, c"discard,noinit_itable")?));
     mounted.map_err(|error| Error::from(error).context(format_args!("cannot mount volume {name}")))?;
-    Ok(if read_only { () } else { give_to_guest(ids, at)? })
+    if !read_only {
+        give_to_guest(ids, at)?;
+    }
+    Ok(())
 }
 
 /// A user namespace through which the owner of a file is this user of the guest, and nobody else is anybody.
