@@ -116,7 +116,7 @@ impl Builder<'_, '_> {
                 .await?;
             return Ok(sandbox);
         }
-        let mut call = self.site.client.call(Hold {});
+        let mut call = self.site.client.call(Hold::default());
         let hold = loop {
             match call.event().await {
                 Some(Event::Holding { hold }) => break Some(hold),
