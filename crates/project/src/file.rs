@@ -147,7 +147,14 @@ fn parse(name: &Path, text: &str, dir: &Path) -> Result<Project> {
     let own: Own = yaml::parse(name, text, &[])?;
     // For the values that have a syntax of their own.
     let at = |value: &str| {
-        let line = text.lines().position(|line| !line.trim_start().starts_with('#') && line.contains(value));
+        let has_it = |line: &str| {
+            line.match_indices(value).any(|(at, _)| {
+                let after = &line[at + value.len()..];
+                line[..at].ends_with([' ', '[', ',', '"', '\''])
+                    && after.chars().next().is_none_or(|c| " ],\"'".contains(c))
+            })
+        };
+        let line = text.lines().position(|line| !line.trim_start().starts_with('#') && has_it(line));
         let place = line.map(|line| format!(": line {}", line + 1)).unwrap_or_default();
         move |error: Error| error.context(format!("{}{place}", name.display()))
     };
