@@ -33,8 +33,13 @@ fn lab(t: &World) -> (Lab<'_>, Running) {
     (lab, servers)
 }
 
+/// The image is brought in first, and only once.
 fn agent(t: &World, profile: &str, name: &str) -> Cmd {
+    static IMPORT: std::sync::Mutex<()> = std::sync::Mutex::new(());
     let image = format!("rootfs:{}", fixture("agents/node.tar").display());
+    let turn = IMPORT.lock();
+    t.run("", &image, "true").ok();
+    drop(turn);
     let network = "--upstream-ca ca.pem --allow npm.test -e npm_config_registry=http://npm.test";
     t.marcot(["agent", profile, "--image", &image, "--name", name, "--repo", "repo"]).args(network)
 }
