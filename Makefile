@@ -62,3 +62,10 @@ bench:
 	@scripts/fixtures $(MARCOT_FIXTURES)
 	$(CARGO) build --release --locked --bins --examples
 	$(TARGET)/release/examples/bench $(PARTS)
+
+# Writes anew all that follows from the API's types and the CLI's definition.
+.PHONY: generate
+generate: openapi sdk-generate
+	$(CARGO) run --quiet --locked -- init --schema >docs/marcot.schema.json.new
+	mv docs/marcot.schema.json.new docs/marcot.schema.json
+	MARCOT_REGENERATE=1 $(CARGO) test --workspace --locked --bins reference
