@@ -280,7 +280,7 @@ mod tests {
             ("ports: [a]", 3, "a"),
             ("copy:\n- nowhere", 4, "HOST_PATH"),
             ("mounts:\n- /a:b", 4, "absolute"),
-            ("secrets:\n- KEY", 4, "KEY"),
+            ("secrets:\n- KEY", 4, "SOURCE"),
             ("secret_values: {A: b}", 3, "source"),
         ] {
             let error = project(&format!("# A comment\nname: box\n{text}\n")).unwrap_err();
