@@ -4,6 +4,7 @@ The model runs what the last prompt has between << and >> in the agent's shell, 
 prompts it has seen. It prints a line for each request.
 """
 
+import functools
 import http.server
 import json
 import re
@@ -43,6 +44,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.wfile.write(text.encode())
 
 
+@functools.cache
 def manifest(archive):
     with tarfile.open(archive) as tar:
         found = json.load(tar.extractfile(next(it for it in tar if it.name == "package/package.json")))
