@@ -221,7 +221,9 @@ class Model:
         if method.operation in ("create", "fork"):
             detach = flag("detach", ("detach",), "Lets it outlive this program.")
             doc = line(self.defs[pascal(method.operation)])
-            yield replace(method.without("hold", "command", "include").plus(detach), kind=method.operation, doc=doc)
+            yield replace(
+                method.without("hold", "command", "include").plus(detach), kind=method.operation, doc=doc
+            )
         elif method.operation == "exec":
             yield from self.commands(method)
         elif method.operation == "attach":

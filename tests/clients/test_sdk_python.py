@@ -298,3 +298,19 @@ def test_a_forked_process_is_told_what_to_do_and_does_not_hang(box):
             os._exit(2)
     assert os.waitpid(child, 0)[1] == 0
     assert box.exec("true").exit_code == 0
+
+
+@anywhere
+def test_a_build_and_a_repository_are_this_programs_own_files(tmp_path):
+    (tmp_path / "Dockerfile").write_text(f"FROM {BUSYBOX}\nRUN echo built | tee /note\n")
+    git = ["git", "-C", tmp_path, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for words in ("init -q", "add .", "commit -qm first"):
+        subprocess.run([*git, *words.split()], check=True)
+    said = []
+    with marcot.Client(on_output=said.append) as client:
+        client.build(tmp_path, tags=["from-the-sdk"], no_cache=True)
+        box = client.create("from-the-sdk", repo=tmp_path)
+        box.exec("cp /note note", check=True)
+        box.apply()
+    assert b"built\n" in b"".join(said) and (tmp_path / "note").read_text() == "built\n"
+    eventually(lambda: box.name not in names())
