@@ -181,7 +181,9 @@ def function(model: Model, method: Method, prefix: str, maker: bool = False) -> 
     named = [parameter(method, it, prefix) for it in params if not it.positional]
     named += [f"client: {prefix}Client | None = None"] * maker
     signature = ["cls" if maker else "self", *leading, *(["*", *named] if named else [])]
-    signature += ["**options: Unpack[types.Options]"] * bool(method.options)
+    # A TypedDict cannot be unpacked beside a parameter that has the name of one of its keys.
+    overlaps = any(it.name in model.defs["Options"]["properties"] for it in params)
+    signature += [f"**options: {'Any' if overlaps else 'Unpack[types.Options]'}"] * bool(method.options)
     notes = [text for it in params if it.doc for text in wrap(f"{identifier(it.name)}: {it.doc}", 12, "    ")]
     waits = "async " if "await " in body else ""
     return [

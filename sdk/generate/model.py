@@ -97,6 +97,9 @@ def pascal(name: str) -> str:
 
 def variants(schema: Schema) -> list[Schema]:
     """The alternatives of a union, or else the schema itself."""
+    if isinstance(schema, bool):
+        # Any JSON at all.
+        return [{}]
     if isinstance(schema.get("type"), list):
         return [schema | {"type": kind} for kind in schema["type"]]
     if "enum" in schema:

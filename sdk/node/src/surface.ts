@@ -13,8 +13,6 @@ export interface CreateOptions extends CallOptions, t.Options {
   files?: boolean;
   /** A node. */
   from?: string | null;
-  /** Imported files that are in its first node, which then has no parent and no processes. */
-  include?: readonly t.Include[];
   name?: string | null;
   pull?: t.Pull;
   /** Removes a sandbox that has this name. */
@@ -593,6 +591,25 @@ export interface ApplyOptions extends CallOptions {
   repo?: string | null;
 }
 
+export interface ClientBuildOptions extends CallOptions, t.Options {
+  /** Values for ARG. */
+  args?: Record<string, string>;
+  /** Default: the context's `Dockerfile`, or else its `Containerfile`. */
+  file?: string | null;
+  /** Added to the image's. */
+  labels?: Record<string, string>;
+  /** Takes every step anew. */
+  noCache?: boolean;
+  /** Asks the registry even for base images that are in the store. */
+  pull?: boolean;
+  /** Names for the image. */
+  tags?: readonly string[];
+  /** The stage to build. Default: the last. */
+  target?: string | null;
+  /** The Dockerfile itself, in place of a file. */
+  text?: string | null;
+}
+
 export interface FilesCopyInOptions extends CallOptions {
   /** Copies what a link at `source` points to. */
   follow?: boolean;
@@ -641,8 +658,8 @@ export class Client extends ClientBase {
 
   /** Makes a sandbox from `image` or `from`, and starts it. */
   async create(image?: string | null, options: CreateOptions = {}): Promise<Sandbox> {
-    const { copy, files, from, include, name, pull, replace, file, repo, setup, worktree, detach, signal: abort, ...rest } = options;
-    const call = this.session.start("create", { copy, create: { files, from, image, include, name, pull, replace, options: rest }, file, repo, setup, worktree, detach }, abort);
+    const { copy, files, from, name, pull, replace, file, repo, setup, worktree, detach, signal: abort, ...rest } = options;
+    const call = this.session.start("create", { copy, create: { files, from, image, name, pull, replace, options: rest }, file, repo, setup, worktree, detach }, abort);
     return new Sandbox((await call.ask<t.SandboxInfo>()).name, this).own(!detach);
   }
 
@@ -800,6 +817,16 @@ export class Client extends ClientBase {
     const { signal: abort, ...rest } = options;
     const call = this.session.start("df", { ...rest }, abort);
     return call.ask<t.Space>();
+  }
+
+  /**
+   * Builds an image from a Dockerfile. Paths are the caller's, even if the marcot is remote. `context`:
+   * The directory that COPY and ADD read.
+   */
+  async build(context: string, options: ClientBuildOptions = {}): Promise<t.Built> {
+    const { args, file, labels, noCache, pull, tags, target, text, signal: abort, ...rest } = options;
+    const call = this.session.start("build", { context, args, file, labels, noCache, pull, tags, target, text, options: rest }, abort);
+    return call.ask<t.Built>();
   }
 }
 

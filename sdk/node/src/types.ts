@@ -57,6 +57,21 @@ export interface Bisected {
   tests: number;
 }
 
+export interface Built {
+  image: ImageInfo;
+  /** The node of the last step. */
+  node: string;
+  /** The steps that make nodes: RUN, COPY, ADD and WORKDIR. */
+  steps: BuiltStep[];
+}
+
+export interface BuiltStep {
+  line: number;
+  instruction: string;
+  node: string;
+  cached: boolean;
+}
+
 export interface BundleInfo {
   /** The nodes that it was made for. */
   heads: string[];
@@ -125,7 +140,8 @@ export type Code =
   | "guest_failed"
   | "interrupted"
   | "io"
-  | "internal";
+  | "internal"
+  | "step_failed";
 
 export interface Collected {
   nodes: number;
@@ -331,20 +347,6 @@ export interface ImageInfo {
   config: ImageConfig;
   /** Of the manifest that it came with. */
   digest: string | null;
-}
-
-/** Imported files at a place in a sandbox. They become the sandbox's user's. */
-export interface Include {
-  tree: string;
-  /**
-   * An absolute path. A directory's content joins what is there. A file goes into it if it is a
-   * directory or ends in `/`.
-   */
-  to: string;
-  /** A path in the tree. Default: all of it. */
-  from?: Text;
-  /** Removes what is there first. */
-  replace?: boolean;
 }
 
 export interface JobInfo {

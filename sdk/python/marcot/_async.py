@@ -6,7 +6,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from . import types
 from ._calls import AsyncSource, run_async
@@ -56,7 +56,6 @@ class AsyncClient(AsyncClientBase):
         copy: Sequence[str] | None = None,
         files: bool = False,
         from_: str | None = None,
-        include: Sequence[types.Include] | None = None,
         name: str | None = None,
         pull: types.Pull | None = None,
         replace: bool = False,
@@ -73,8 +72,6 @@ class AsyncClient(AsyncClientBase):
             copy: Each is `HOST_PATH:GUEST_PATH`.
             files: Takes only the files of `from`, and none of its processes.
             from_: A node.
-            include: Imported files that are in its first node, which then has no parent and no
-                processes.
             replace: Removes a sandbox that has this name.
             file: A `marcot.yaml`. What else is given goes on top: single values replace, and lists
                 and maps add.
@@ -97,7 +94,6 @@ class AsyncClient(AsyncClientBase):
                                         "files": files,
                                         "from": from_,
                                         "image": image,
-                                        "include": include,
                                         "name": name,
                                         "pull": pull,
                                         "replace": replace,
@@ -388,6 +384,53 @@ class AsyncClient(AsyncClientBase):
         """Measures what marcot has on disk."""
         return await run_async(self._session.start("df", given({})).ask(types.Space))
 
+    async def build(
+        self,
+        context: str | os.PathLike[str],
+        *,
+        args: Mapping[str, str] | None = None,
+        file: str | os.PathLike[str] | None = None,
+        labels: Mapping[str, str] | None = None,
+        no_cache: bool = False,
+        pull: bool = False,
+        tags: Sequence[str] | None = None,
+        target: str | None = None,
+        text: str | None = None,
+        **options: Any,
+    ) -> types.Built:
+        """Builds an image from a Dockerfile. Paths are the caller's, even if the marcot is remote.
+
+        Args:
+            context: The directory that COPY and ADD read.
+            args: Values for ARG.
+            file: Default: the context's `Dockerfile`, or else its `Containerfile`.
+            labels: Added to the image's.
+            no_cache: Takes every step anew.
+            pull: Asks the registry even for base images that are in the store.
+            tags: Names for the image.
+            target: The stage to build. Default: the last.
+            text: The Dockerfile itself, in place of a file.
+        """
+        return await run_async(
+            self._session.start(
+                "build",
+                given(
+                    {
+                        "context": context,
+                        "args": args,
+                        "file": file,
+                        "labels": labels,
+                        "no_cache": no_cache,
+                        "pull": pull,
+                        "tags": tags,
+                        "target": target,
+                        "text": text,
+                        "options": given(options),
+                    }
+                ),
+            ).ask(types.Built)
+        )
+
 
 class AsyncBundles(Part):
     async def create(
@@ -635,7 +678,6 @@ class AsyncSandbox(AsyncSandboxBase[AsyncClient]):
         copy: Sequence[str] | None = None,
         files: bool = False,
         from_: str | None = None,
-        include: Sequence[types.Include] | None = None,
         name: str | None = None,
         pull: types.Pull | None = None,
         replace: bool = False,
@@ -653,8 +695,6 @@ class AsyncSandbox(AsyncSandboxBase[AsyncClient]):
             copy: Each is `HOST_PATH:GUEST_PATH`.
             files: Takes only the files of `from`, and none of its processes.
             from_: A node.
-            include: Imported files that are in its first node, which then has no parent and no
-                processes.
             replace: Removes a sandbox that has this name.
             file: A `marcot.yaml`. What else is given goes on top: single values replace, and lists
                 and maps add.
@@ -678,7 +718,6 @@ class AsyncSandbox(AsyncSandboxBase[AsyncClient]):
                                         "files": files,
                                         "from": from_,
                                         "image": image,
-                                        "include": include,
                                         "name": name,
                                         "pull": pull,
                                         "replace": replace,

@@ -29,6 +29,7 @@ __all__ = [
     "InterruptedError",
     "IoError",
     "InternalError",
+    "StepFailedError",
 ]
 
 
@@ -122,3 +123,7 @@ class IoError(MarcotError, code="io"):
 
 class InternalError(MarcotError, code="internal"):
     """A fault in marcot."""
+
+
+class StepFailedError(MarcotError, code="step_failed"):
+    """A command of a build did not succeed."""

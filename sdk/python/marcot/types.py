@@ -3,7 +3,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
@@ -16,6 +15,8 @@ __all__ = [
     "AppliedChange",
     "Backend",
     "Bisected",
+    "Built",
+    "BuiltStep",
     "BundleInfo",
     "Change",
     "ChangeKind",
@@ -40,7 +41,6 @@ __all__ = [
     "History",
     "ImageConfig",
     "ImageInfo",
-    "Include",
     "JobInfo",
     "JobState",
     "KernelInfo",
@@ -138,6 +138,23 @@ class Bisected:
     skipped: list[str]
     """Nodes between them that could not be tested."""
     tests: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Built:
+    image: ImageInfo
+    node: str
+    """The node of the last step."""
+    steps: list[BuiltStep]
+    """The steps that make nodes: RUN, COPY, ADD and WORKDIR."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuiltStep:
+    line: int
+    instruction: str
+    node: str
+    cached: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -400,20 +417,6 @@ class ImageInfo:
     config: ImageConfig
     digest: str | None = None
     """Of the manifest that it came with."""
-
-
-class Include(TypedDict, total=False):
-    """Imported files at a place in a sandbox. They become the sandbox's user's."""
-
-    tree: str
-    to: str
-    """An absolute path. A directory's content joins what is there. A file goes into it if it is a
-    directory or ends in `/`.
-    """
-    from_: str | bytes | os.PathLike[str]
-    """A path in the tree. Default: all of it."""
-    replace: bool
-    """Removes what is there first."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -958,6 +961,7 @@ Code = Literal[
     "interrupted",
     "io",
     "internal",
+    "step_failed",
 ]
 """What kind of failure it was. Codes are stable; messages are not."""
 CommandLine = str | Sequence[str]
