@@ -97,6 +97,9 @@ def pascal(name: str) -> str:
 
 def variants(schema: Schema) -> list[Schema]:
     """The alternatives of a union, or else the schema itself."""
+    if isinstance(schema, bool):
+        # Any JSON at all.
+        return [{}]
     if isinstance(schema.get("type"), list):
         return [schema | {"type": kind} for kind in schema["type"]]
     if "enum" in schema:
@@ -221,7 +224,9 @@ class Model:
         if method.operation in ("create", "fork"):
             detach = flag("detach", ("detach",), "Lets it outlive this program.")
             doc = line(self.defs[pascal(method.operation)])
-            yield replace(method.without("hold", "command", "include").plus(detach), kind=method.operation, doc=doc)
+            yield replace(
+                method.without("hold", "command", "include").plus(detach), kind=method.operation, doc=doc
+            )
         elif method.operation == "exec":
             yield from self.commands(method)
         elif method.operation == "attach":
