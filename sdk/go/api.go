@@ -38,6 +38,22 @@ func (c *Client) Bisect(ctx context.Context, request Bisect, options ...CallOpti
 	return invoke[Bisected](ctx, c, "bisect", request, options)
 }
 
+// BuildCopy is the operation `build.copy`. Makes a node by copying into another, by the rules of a Dockerfile's COPY. If the same files have been copied
+// there before, whatever their times, it gives that node.
+func (c *Client) BuildCopy(ctx context.Context, request BuildCopy, options ...CallOption) (BuildStep, error) {
+	return invoke[BuildStep](ctx, c, "build.copy", request, options)
+}
+
+// BuildFrom is the operation `build.from`. Gives a node with the files of an image in the store, and the same node for as long as that is cached.
+func (c *Client) BuildFrom(ctx context.Context, request BuildFrom, options ...CallOption) (BuildBase, error) {
+	return invoke[BuildBase](ctx, c, "build.from", request, options)
+}
+
+// BuildImage is the operation `build.image`. Makes an image of a node's files with this configuration. The same node and configuration give the same image.
+func (c *Client) BuildImage(ctx context.Context, request BuildImage, options ...CallOption) (ImageInfo, error) {
+	return invoke[ImageInfo](ctx, c, "build.image", request, options)
+}
+
 // BundleCreate is the operation `bundle.create`. Writes nodes with their ancestors and tags to a file.
 func (c *Client) BundleCreate(ctx context.Context, request BundleCreate, options ...CallOption) (BundleInfo, error) {
 	return invoke[BundleInfo](ctx, c, "bundle.create", request, options)
@@ -133,6 +149,11 @@ func (c *Client) Exec(ctx context.Context, request Exec, options ...CallOption) 
 // Export is the operation `export`. Sends a node's root as a flat tar in `data` events.
 func (c *Client) Export(ctx context.Context, request Export, options ...CallOption) (Done, error) {
 	return invoke[Done](ctx, c, "export", request, options)
+}
+
+// Fetch is the operation `fetch`. Takes nodes with their ancestors from a remote: all, or nothing. The reply counts what was new here.
+func (c *Client) Fetch(ctx context.Context, request Fetch, options ...CallOption) (BundleInfo, error) {
+	return invoke[BundleInfo](ctx, c, "fetch", request, options)
 }
 
 // Fork is the operation `fork`. Starts new sandboxes from a node: all of them, or none. A running sandbox is captured first.
@@ -236,8 +257,8 @@ func (c *Client) Gc(ctx context.Context, request Gc, options ...CallOption) (Col
 	return invoke[Collected](ctx, c, "gc", request, options)
 }
 
-// Hold is the operation `hold`. Sends `holding` with an id, and goes on until the caller leaves or dies. Then every sandbox that was made
-// with that id as its `hold` is removed, whatever its state.
+// Hold is the operation `hold`. Sends `holding` with an id, and goes on until the input `end`, or until the caller leaves or dies. Then
+// every sandbox that was made with that id as its `hold` is removed, whatever its state.
 func (c *Client) Hold(ctx context.Context, request Hold, options ...CallOption) (Done, error) {
 	return invoke[Done](ctx, c, "hold", request, options)
 }
@@ -401,6 +422,11 @@ func (c *Client) Pause(ctx context.Context, request Pause, options ...CallOption
 // ListPorts is the operation `port`. Lists the ports that a running sandbox publishes.
 func (c *Client) ListPorts(ctx context.Context, request ListPorts, options ...CallOption) (Ports, error) {
 	return invoke[Ports](ctx, c, "port", request, options)
+}
+
+// Push is the operation `push`. Sends nodes with their ancestors and tags to a remote. The reply counts what was new there.
+func (c *Client) Push(ctx context.Context, request Push, options ...CallOption) (BundleInfo, error) {
+	return invoke[BundleInfo](ctx, c, "push", request, options)
 }
 
 // Quarantine is the operation `quarantine`. Freezes a sandbox, cuts it off, captures evidence and stops it. Until it is released it cannot be started,
@@ -607,6 +633,62 @@ type Bisected struct {
 	Tests   uint32   `json:"tests"`
 }
 
+type BuildBase struct {
+	Config ImageConfig `json:"config"`
+	Node   string      `json:"node"`
+	// The image's `ExposedPorts`, `Volumes`, `Healthcheck`, `Shell` and `OnBuild`, as its configuration has them.
+	Other map[string]any `json:"other"`
+}
+
+// Makes a node by copying into another, by the rules of a Dockerfile's COPY. If the same files have been copied
+// there before, whatever their times, it gives that node.
+type BuildCopy struct {
+	// The node's message.
+	Message string  `json:"message,omitzero"`
+	Mode    *uint32 `json:"mode,omitzero"`
+	NoCache bool    `json:"no_cache,omitzero"`
+	// `USER[:GROUP]`. Default: each file keeps its owner.
+	Owner     string `json:"owner,omitzero"`
+	Reference string `json:"reference"`
+	// With none, `to` is only made.
+	Sources []BuildSource `json:"sources"`
+	// An absolute path, which ends in `/` if it must be a directory.
+	To string `json:"to"`
+	// A source that is a tar, compressed or not, stands for the directory that it holds.
+	Unpack bool `json:"unpack,omitzero"`
+}
+
+// Gives a node with the files of an image in the store, and the same node for as long as that is cached.
+type BuildFrom struct {
+	// An image's whole id. Default: the empty image.
+	Image string `json:"image,omitzero"`
+}
+
+// Makes an image of a node's files with this configuration. The same node and configuration give the same image.
+type BuildImage struct {
+	Author string      `json:"author,omitzero"`
+	Config ImageConfig `json:"config"`
+	Names  []string    `json:"names,omitzero"`
+	// As in [`BuildBase`].
+	Other     map[string]any `json:"other,omitzero"`
+	Reference string         `json:"reference"`
+}
+
+type BuildSource struct {
+	Content string `json:"content,omitzero"`
+	// Says which other fields are set: node, import, text.
+	From      string `json:"from,omitzero"`
+	Name      any    `json:"name,omitzero"`
+	Path      Text   `json:"path,omitzero"`
+	Reference string `json:"reference,omitzero"`
+	Tree      string `json:"tree,omitzero"`
+}
+
+type BuildStep struct {
+	Cached bool   `json:"cached"`
+	Node   string `json:"node"`
+}
+
 // Writes nodes with their ancestors and tags to a file.
 type BundleCreate struct {
 	// Every node and tag.
@@ -746,6 +828,8 @@ const (
 	CodeIo Code = "io"
 	// A fault in marcot.
 	CodeInternal Code = "internal"
+	// A command of a build did not succeed.
+	CodeStepFailed Code = "step_failed"
 )
 
 type Collected struct {
@@ -1059,6 +1143,20 @@ type Export struct {
 	Reference string `json:"reference"`
 }
 
+// Takes nodes with their ancestors from a remote: all, or nothing. The reply counts what was new here.
+type Fetch struct {
+	// Moves tags that name other nodes here.
+	Force bool `json:"force,omitzero"`
+	// Each is a tag, which is then set here too, the name of a sandbox that was pushed, or a prefix of a
+	// node's id. What no tag or sandbox reaches is kept for 24 hours.
+	References []string `json:"references"`
+	Remote     string   `json:"remote"`
+	// Leaves out the ancestors.
+	Shallow bool `json:"shallow,omitzero"`
+	// Takes their machine state too, which QEMU will parse and run.
+	TrustMachine bool `json:"trust_machine,omitzero"`
+}
+
 // A path in a reply.
 type FileChange struct {
 	Kind WatchKind `json:"kind"`
@@ -1200,9 +1298,14 @@ const (
 	HistoryManual History = "manual"
 )
 
-// Sends `holding` with an id, and goes on until the caller leaves or dies. Then every sandbox that was made
-// with that id as its `hold` is removed, whatever its state.
+// Sends `holding` with an id, and goes on until the input `end`, or until the caller leaves or dies. Then
+// every sandbox that was made with that id as its `hold` is removed, whatever its state.
 type Hold struct {
+	// Takes up a lingering hold again.
+	ID string `json:"id,omitzero"`
+	// For a caller across a network: the hold outlasts a lost call by a few seconds, and a server that is
+	// stopped or killed until that is back.
+	Linger bool `json:"linger,omitzero"`
 }
 
 // What an image says about running it.
@@ -1437,18 +1540,20 @@ type LifecycleEvent struct {
 type LifecycleKind string
 
 const (
-	LifecycleKindCreated    LifecycleKind = "created"
-	LifecycleKindStarted    LifecycleKind = "started"
-	LifecycleKindPaused     LifecycleKind = "paused"
-	LifecycleKindResumed    LifecycleKind = "resumed"
-	LifecycleKindSuspended  LifecycleKind = "suspended"
-	LifecycleKindStopped    LifecycleKind = "stopped"
-	LifecycleKindCrashed    LifecycleKind = "crashed"
-	LifecycleKindUpdated    LifecycleKind = "updated"
-	LifecycleKindRemoved    LifecycleKind = "removed"
-	LifecycleKindJobStarted LifecycleKind = "job_started"
-	LifecycleKindJobEnded   LifecycleKind = "job_ended"
-	LifecycleKindWarning    LifecycleKind = "warning"
+	LifecycleKindCreated     LifecycleKind = "created"
+	LifecycleKindStarted     LifecycleKind = "started"
+	LifecycleKindPaused      LifecycleKind = "paused"
+	LifecycleKindResumed     LifecycleKind = "resumed"
+	LifecycleKindSuspended   LifecycleKind = "suspended"
+	LifecycleKindStopped     LifecycleKind = "stopped"
+	LifecycleKindCrashed     LifecycleKind = "crashed"
+	LifecycleKindUpdated     LifecycleKind = "updated"
+	LifecycleKindRemoved     LifecycleKind = "removed"
+	LifecycleKindJobStarted  LifecycleKind = "job_started"
+	LifecycleKindJobEnded    LifecycleKind = "job_ended"
+	LifecycleKindQuarantined LifecycleKind = "quarantined"
+	LifecycleKindReleased    LifecycleKind = "released"
+	LifecycleKindWarning     LifecycleKind = "warning"
 	// The head went to another node.
 	LifecycleKindMoved LifecycleKind = "moved"
 )
@@ -1745,6 +1850,8 @@ const (
 	NodeKindChanges NodeKind = "changes"
 	// `restore`, `revert` or `merge`.
 	NodeKindEdit NodeKind = "edit"
+	// What a sandbox held when it was put in quarantine. It can be read, but not started.
+	NodeKindEvidence NodeKind = "evidence"
 )
 
 type Nodes struct {
@@ -1825,7 +1932,9 @@ type Options struct {
 	// Each is `[ADDR:]HOST_PORT:GUEST_PORT[/udp]`. The address is loopback by default, and port 0 is any.
 	Ports []string `json:"ports,omitzero"`
 	// The URL of an HTTP proxy that the gateway goes through, or `none`. Default: the host's `HTTPS_PROXY`.
-	Proxy   string   `json:"proxy,omitzero"`
+	Proxy string `json:"proxy,omitzero"`
+	// Where each new head is pushed, without machine state: `s3://BUCKET[/PREFIX]` or a directory.
+	Remote  string   `json:"remote,omitzero"`
 	Rlimits []Rlimit `json:"rlimits,omitzero"`
 	// Each is `NAME=SOURCE`. The value itself is in the guest's `/run/secrets/NAME`, so its memory is never saved.
 	SecretFiles []string `json:"secret_files,omitzero"`
@@ -1924,6 +2033,17 @@ const (
 	PullAlways  Pull = "always"
 	PullNever   Pull = "never"
 )
+
+// Sends nodes with their ancestors and tags to a remote. The reply counts what was new there.
+type Push struct {
+	// Moves tags that name other nodes there.
+	Force bool `json:"force,omitzero"`
+	// With memory and processes.
+	Machine bool `json:"machine,omitzero"`
+	// The head of a sandbox that is named here can be fetched by that name.
+	References []string `json:"references"`
+	Remote     string   `json:"remote"`
+}
 
 // Freezes a sandbox, cuts it off, captures evidence and stops it. Until it is released it cannot be started,
 // forked or removed.

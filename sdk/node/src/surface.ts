@@ -510,6 +510,22 @@ export interface BundlesLoadOptions extends CallOptions {
   trustMachine?: boolean;
 }
 
+export interface ClientPushOptions extends CallOptions {
+  /** Moves tags that name other nodes there. */
+  force?: boolean;
+  /** With memory and processes. */
+  machine?: boolean;
+}
+
+export interface ClientFetchOptions extends CallOptions {
+  /** Moves tags that name other nodes here. */
+  force?: boolean;
+  /** Leaves out the ancestors. */
+  shallow?: boolean;
+  /** Takes their machine state too, which QEMU will parse and run. */
+  trustMachine?: boolean;
+}
+
 export interface ConnectOptions extends CallOptions {
   /** Default: the guest's loopback, over IPv4 or IPv6. Any other is subject to the sandbox's rules. */
   address?: string | null;
@@ -775,6 +791,27 @@ export class Client extends ClientBase {
     const { signal: abort, ...rest } = options;
     const call = this.session.start("export", { ...rest, reference }, abort);
     return readable(call);
+  }
+
+  /**
+   * Sends nodes with their ancestors and tags to a remote. The reply counts what was new there.
+   * `references`: The head of a sandbox that is named here can be fetched by that name.
+   */
+  async push(remote: string, references: readonly string[], options: ClientPushOptions = {}): Promise<t.BundleInfo> {
+    const { force, machine, signal: abort, ...rest } = options;
+    const call = this.session.start("push", { ...rest, remote, references, force, machine }, abort);
+    return call.ask<t.BundleInfo>();
+  }
+
+  /**
+   * Takes nodes with their ancestors from a remote: all, or nothing. The reply counts what was new here.
+   * `references`: Each is a tag, which is then set here too, the name of a sandbox that was pushed, or a
+   * prefix of a node's id. What no tag or sandbox reaches is kept for 24 hours.
+   */
+  async fetch(remote: string, references: readonly string[], options: ClientFetchOptions = {}): Promise<t.BundleInfo> {
+    const { force, shallow, trustMachine, signal: abort, ...rest } = options;
+    const call = this.session.start("fetch", { ...rest, remote, references, force, shallow, trustMachine }, abort);
+    return call.ask<t.BundleInfo>();
   }
 
   /** Checks credentials with a registry, and keeps them. */

@@ -612,6 +612,8 @@ export interface Options {
    * `HTTPS_PROXY`.
    */
   proxy?: string | null;
+  /** Where each new head is pushed, without machine state: `s3://BUCKET[/PREFIX]` or a directory. */
+  remote?: string | null;
   rlimits?: readonly Rlimit[];
   /**
    * Each is `NAME=SOURCE`. The value itself is in the guest's `/run/secrets/NAME`, so its memory is

@@ -344,6 +344,58 @@ class Client(ClientBase):
         """Gives a node's root as a flat tar. Piece by piece."""
         return Stream(self._session.start("export", given({"reference": reference})), pieces)
 
+    def push(
+        self, remote: str, references: Sequence[str], *, force: bool = False, machine: bool = False
+    ) -> types.BundleInfo:
+        """Sends nodes with their ancestors and tags to a remote. The reply counts what was new there.
+
+        Args:
+            references: The head of a sandbox that is named here can be fetched by that name.
+            force: Moves tags that name other nodes there.
+            machine: With memory and processes.
+        """
+        return run(
+            self._session.start(
+                "push",
+                given({"remote": remote, "references": references, "force": force, "machine": machine}),
+            ).ask(types.BundleInfo)
+        )
+
+    def fetch(
+        self,
+        remote: str,
+        references: Sequence[str],
+        *,
+        force: bool = False,
+        shallow: bool = False,
+        trust_machine: bool = False,
+    ) -> types.BundleInfo:
+        """Takes nodes with their ancestors from a remote: all, or nothing. The reply counts what was new
+        here.
+
+        Args:
+            references: Each is a tag, which is then set here too, the name of a sandbox that was
+                pushed, or a prefix of a node's id. What no tag or sandbox reaches is kept for 24
+                hours.
+            force: Moves tags that name other nodes here.
+            shallow: Leaves out the ancestors.
+            trust_machine: Takes their machine state too, which QEMU will parse and run.
+        """
+        return run(
+            self._session.start(
+                "fetch",
+                given(
+                    {
+                        "remote": remote,
+                        "references": references,
+                        "force": force,
+                        "shallow": shallow,
+                        "trust_machine": trust_machine,
+                    }
+                ),
+            ).ask(types.BundleInfo)
+        )
+
     def login(self, username: str, password: Secret | str, *, registry: str | None = None) -> types.LoggedIn:
         """Checks credentials with a registry, and keeps them.
 

@@ -643,6 +643,8 @@ class Options(TypedDict, total=False):
     """The URL of an HTTP proxy that the gateway goes through, or `none`. Default: the host's
     `HTTPS_PROXY`.
     """
+    remote: str | None
+    """Where each new head is pushed, without machine state: `s3://BUCKET[/PREFIX]` or a directory."""
     rlimits: Sequence[Rlimit]
     secret_files: Sequence[str]
     """Each is `NAME=SOURCE`. The value itself is in the guest's `/run/secrets/NAME`, so its memory is
