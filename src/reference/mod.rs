@@ -129,9 +129,16 @@ mod tests {
                 "fs.download" | "fs.upload" => "cp",
                 "hold" | "detach" => continue,
                 "tag.ls" | "tag.rm" => "tag",
+                "input" => "attach",
+                "connect" | "fs.patch" | "fs.set" | "fs.ln" | "fs.group" | "fs.account" => "ssh",
+                "import" | "cache.get" | "cache.put" => "create",
                 name => name,
             };
-            let found = verb.split('.').try_fold(&tree, |command, word| command.find_subcommand(word));
+            // What follows a verb that has no subcommands is a step of it.
+            let found = verb.split('.').try_fold(&tree, |command, word| match command.has_subcommands() {
+                true => command.find_subcommand(word),
+                false => Some(command),
+            });
             assert!(found.is_some(), "{}", operation.name);
         }
     }
