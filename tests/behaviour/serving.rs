@@ -215,7 +215,7 @@ fn nothing_of_the_host_is_had_without_its_grant(t: &World) {
         (json!({"secrets": ["K=env:MARCOT_TOKEN@a.invalid"]}), "secret:env:MARCOT_TOKEN@a.invalid"),
         (json!({"secret_files": [format!("k=helper:{path}")]}), &format!("secret:helper:{path}")),
         (json!({"allow": ["host"]}), "host-network"),
-        (json!({"allow": ["127.0.0.1:9"]}), "host-network"),
+        (json!({"allow": ["192.168.0.0/16"]}), "host-network"),
         (json!({"ports": ["0:80"]}), "host-network"),
         (json!({"dns": ["127.0.0.1:9"]}), "host-network"),
         (json!({"proxy": "http://127.0.0.1:9"}), "host-network"),

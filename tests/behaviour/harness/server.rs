@@ -7,10 +7,10 @@ use super::{Cmd, Mode, Running, World};
 
 pub const TOKEN: &str = "a-token-for-tests";
 
-/// The modules whose tests run again through `--host`.
+/// The modules whose tests run again through `--host`. Those of `ssh` need a home on the client, for its key.
 const MODULES: &str = "\
     basics branches capture cli copy crashes exec files history images jobs lifecycle limits logs \
-    machines models projects quarantine reading repos ssh storage terminal transfer";
+    machines models projects quarantine reading repos storage terminal transfer";
 
 /// Those of their tests that make sense only on the host itself.
 const LOCAL: &[&str] = &[
