@@ -43,7 +43,7 @@ tools:
 
 test: tools
 	@$(MAKE) --no-print-directory lint
-	@$(MAKE) --no-print-directory --keep-going test-rust $(SUITES)
+	@$(MAKE) --no-print-directory --keep-going test-rust $(SUITES) test-install
 
 test-rust:
 	$(CARGO) test --workspace --locked --no-fail-fast
@@ -56,7 +56,7 @@ lint: $(LINTS)
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --workspace --all-targets --locked -- --deny warnings
 
-# PARTS picks some of: start import streams history space machine
+# PARTS picks some of: start import streams history space repo machine serve load sdk remotes network
 bench:
 	@scripts/packages $(BENCH_PACKAGES)
 	@scripts/fixtures $(MARCOT_FIXTURES)
