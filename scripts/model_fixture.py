@@ -1,4 +1,4 @@
-"""Downloads SmolLM2-135M-Instruct and writes it as the GGUF file that the argument names, for the tests of --model."""
+"""Downloads SmolLM2-135M-Instruct for the tests of --model, and writes it to the named GGUF file."""
 
 import json
 import sys
@@ -32,7 +32,9 @@ def interleave(weights: np.ndarray, heads: int) -> np.ndarray:
 
 
 def convert(source: Path, target: Path) -> None:
-    config, tokenizer, chat = (json.loads((source / name).read_text()) for name in FILES if name.endswith(".json"))
+    config, tokenizer, chat = (
+        json.loads((source / name).read_text()) for name in FILES if name.endswith(".json")
+    )
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
     out = gguf.GGUFWriter(target, "llama")
     out.add_block_count(config["num_hidden_layers"])
@@ -50,7 +52,9 @@ def convert(source: Path, target: Path) -> None:
     out.add_tokenizer_model("gpt2")
     out.add_tokenizer_pre("smollm")
     out.add_token_list(tokens)
-    out.add_token_types([gguf.TokenType.CONTROL if token in special else gguf.TokenType.NORMAL for token in tokens])
+    out.add_token_types(
+        [gguf.TokenType.CONTROL if token in special else gguf.TokenType.NORMAL for token in tokens]
+    )
     out.add_token_merges(tokenizer["model"]["merges"])
     out.add_bos_token_id(config["bos_token_id"])
     out.add_eos_token_id(config["eos_token_id"])

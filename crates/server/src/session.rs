@@ -17,11 +17,13 @@ const BACKLOG: usize = 4;
 /// A message, and whether its request came packed, as it then goes too.
 pub type Outgoing = (Down, bool);
 
+type ById = HashMap<Value, (Arc<Intake>, Arc<Notify>)>;
+
 #[derive(Clone, Default)]
-struct Calls(Arc<Mutex<HashMap<Value, (Arc<Intake>, Arc<Notify>)>>>);
+struct Calls(Arc<Mutex<ById>>);
 
 impl Calls {
-    fn lock(&self) -> MutexGuard<'_, HashMap<Value, (Arc<Intake>, Arc<Notify>)>> {
+    fn lock(&self) -> MutexGuard<'_, ById> {
         self.0.lock().expect("nothing panics with it")
     }
 }

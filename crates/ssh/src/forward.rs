@@ -54,9 +54,7 @@ pub async fn run(line: Line, host: String, port: u32, reply: ChannelOpenHandle) 
         while let Some(event) = call.event().await {
             match event {
                 Event::Data { data } => {
-                    if !matches!(client.during(out.data_bytes(data)).await, Some(Ok(()))) {
-                        break;
-                    }
+                    let Some(Ok(())) = client.during(out.data_bytes(data)).await else { break };
                 }
                 Event::Ended => _ = out.eof().await,
                 _ => {}

@@ -99,7 +99,8 @@ fn keyring(resolved: Resolved) -> (Arc<Keyring>, Arc<Mutex<Vec<String>>>) {
     let warnings = Arc::new(Mutex::new(Vec::new()));
     let sink = warnings.clone();
     let keyring = Keyring::new(move |warning| sink.lock().unwrap().push(warning));
-    keyring.change(&[resolved.secret.clone()], vec![resolved]);
+    let named = [resolved.secret.clone()];
+    keyring.change(&named, vec![resolved]);
     (keyring, warnings)
 }
 
