@@ -1,5 +1,7 @@
 //! Nodes that hold memory and processes.
 
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde_json::{Value, json};
@@ -16,6 +18,7 @@ cases! {
         an_idle_sandbox_is_suspended_and_wakes_at_the_next_use,
         machine_state_travels_when_trusted_and_is_refused_where_it_does_not_fit,
         machine_state_outlives_the_build_that_saved_it,
+        a_connection_outlives_the_move_to_a_new_qemu,
         retention_drops_machine_state_before_files;
 }
 
@@ -239,6 +242,25 @@ fn machine_state_outlives_the_build_that_saved_it(t: &World) {
         let script = format!("{}; cat /proc/1/comm", adding(1));
         assert_eq!(newer(&format!("exec {name} -- sh -c")).arg(script).ok(), "6\nmarcot-agent\n");
     }
+}
+
+fn a_connection_outlives_the_move_to_a_new_qemu(t: &World) {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = listener.local_addr().unwrap().port();
+    let sb = t.sandbox_with(&format!("--allow host:{port}"));
+    let first = sb.guest_process();
+    let script = format!("head -c 40000000 /dev/urandom > /run/noise; nc host.marcot.internal {port} -e cat");
+    sb.detach("", &script);
+    listener.set_nonblocking(true).unwrap();
+    let mut accepted = None;
+    eventually("the guest connects", || accepted.insert(listener.accept()).is_ok());
+    let (mut socket, _) = accepted.unwrap().unwrap();
+    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    sb.verb("snapshot").ok();
+    eventually("QEMU is replaced", || !first.is_alive());
+
+    socket.write_all(b"still here\n").unwrap();
+    assert_eq!(BufReader::new(&socket).lines().next().unwrap().unwrap(), "still here");
 }
 
 fn retention_drops_machine_state_before_files(t: &World) {
