@@ -30,7 +30,8 @@ const MAX_DEVICE_STATE: u64 = 8 << 20;
 const MAX_MONITOR_LINE: usize = 1 << 20;
 /// Answers that nobody has asked for are dropped beyond this.
 const MAX_ANSWERS: usize = 8;
-const LAST_WORDS: usize = 2048;
+/// Room for a kernel's panic with its trace.
+const LAST_WORDS: usize = 6 << 10;
 /// How many of a disk's errors are shown on the console.
 const SHOWN_ERRORS: usize = 8;
 

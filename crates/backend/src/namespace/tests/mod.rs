@@ -43,13 +43,14 @@ fn a_guest_sees_nothing_of_the_host() {
             let _inherited = rustix::io::dup(std::fs::File::open(&canary).unwrap()).unwrap();
             let guest = rig.start(Start::Fresh).await;
             assert!(cgroups(&rig.dir).is_empty());
+            let _link = guest.link().await.unwrap();
             let supervisor = format!("kill -0 {} 2>&- || echo unseen", std::process::id());
             let read_canary = format!("cat '{}' 2>&- || echo unseen", canary.display());
             for (script, expected) in [
                 ("id -u; hostname; stat -c %a /", "0\nbox\n751"),
                 (&read_canary, "unseen"),
                 (&supervisor, "unseen"),
-                ("ls /sys/class/net; cat /sys/class/net/lo/flags", "lo\n0x9"),
+                ("ls /sys/class/net; cat /sys/class/net/lo/flags", "eth0\nlo\n0x9"),
                 (
                     "echo $(ls /dev)",
                     "fd full mqueue null ptmx pts random shm stderr stdin stdout tty urandom zero",
