@@ -12,7 +12,7 @@ dist:
 	@$(MAKE) --no-print-directory sdk-tools
 	PATH=$(SDK_VENV):$$PATH CARGO=$(CARGO) scripts/dist $(PROFILE) $(DIST)
 
-# It runs last, since `cargo install` takes the program out of the target directory.
+# It runs last, since `cargo install` replaces the program in the target directory.
 test-install: export MARCOT_BIN ?= $(MARCOT_DEBUG)
 test-install: rust-examples sdk-packages
 	CARGO_TARGET_DIR=$(abspath $(TARGET)) MARCOT_DIST=$(SDK_DIST) \

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from conftest import ROOT
+from conftest import BINARY, ROOT
 
 DIST = Path(os.environ["MARCOT_DIST"])
 TARGET = Path(os.environ["CARGO_TARGET_DIR"])
@@ -131,4 +131,7 @@ def test_pip_from_git(run, tmp_path, url):
 
 def test_cargo_from_git(run, tmp_path, url):
     run("cargo", "install", "--debug", "--locked", "--root=.", "--git", url, "marcot-cli")
+    # cargo has moved it out of the target directory, where the home's clean-up looks for it.
+    if not BINARY.exists():
+        shutil.copy(tmp_path / "bin/marcot", BINARY)
     assert run("sh", "-ec", CLI_JOB, path=tmp_path / "bin") == "kept\n"
