@@ -1,0 +1,1 @@
+//! Launches whole marcots on Kubernetes and on AWS Lambda MicroVMs.
