@@ -18,6 +18,7 @@ mod serve;
 mod ssh;
 mod system;
 mod transfer;
+mod upkeep;
 
 use clap::Subcommand;
 use marcot::api::{Error, Result, Started};
@@ -34,6 +35,8 @@ pub enum Verb {
     Command(command::Verb),
     #[command(flatten)]
     Sandbox(sandbox::Verb),
+    #[command(flatten)]
+    Upkeep(upkeep::Verb),
     #[command(flatten)]
     Project(project::Verb),
     /// Copy files into, out of or between sandboxes
@@ -79,6 +82,7 @@ impl Verb {
         match self {
             Verb::Command(verb) => verb.run(&session().map_err(|error| error.started(Started::No))?).await,
             Verb::Sandbox(verb) => verb.run(&session()?).await,
+            Verb::Upkeep(verb) => verb.run(&session()?).await,
             Verb::Project(verb) => verb.run(&session()?).await,
             Verb::Cp(verb) => verb.run(&session()?).await,
             Verb::Ssh(verb) => verb.run(&session()?).await,

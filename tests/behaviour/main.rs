@@ -12,13 +12,17 @@ mod branches;
 mod building;
 mod capture;
 mod cli;
+mod confinement;
 mod copy;
 mod crashes;
 mod exec;
 mod files;
 mod history;
+mod hostile_input;
 mod images;
 mod jobs;
+mod kubernetes;
+mod lambda;
 mod language_models;
 mod lifecycle;
 mod limits;
@@ -27,6 +31,7 @@ mod machines;
 mod models;
 mod mounts;
 mod network;
+mod ordeals;
 mod projects;
 mod quarantine;
 mod reading;
@@ -37,8 +42,10 @@ mod secrets;
 mod serving;
 mod ssh;
 mod storage;
+mod supervision;
 mod terminal;
 mod transfer;
+mod upgrades;
 mod volumes;
 
 fn main() -> std::process::ExitCode {
@@ -49,33 +56,40 @@ fn main() -> std::process::ExitCode {
         building::CASES,
         capture::CASES,
         cli::CASES,
+        confinement::CASES,
         copy::CASES,
         crashes::CASES,
         exec::CASES,
         files::CASES,
         history::CASES,
+        hostile_input::CASES,
         images::CASES,
         jobs::CASES,
+        kubernetes::CASES,
+        lambda::CASES,
         language_models::CASES,
         lifecycle::CASES,
         limits::CASES,
         logs::CASES,
         machines::CASES,
         models::CASES,
-        projects::CASES,
-        network::CASES,
         mounts::CASES,
+        network::CASES,
+        ordeals::CASES,
+        projects::CASES,
         quarantine::CASES,
         reading::CASES,
+        remotes::CASES,
         repos::CASES,
+        sdk::CASES,
         secrets::CASES,
         serving::CASES,
         ssh::CASES,
-        sdk::CASES,
-        remotes::CASES,
         storage::CASES,
+        supervision::CASES,
         terminal::CASES,
         transfer::CASES,
+        upgrades::CASES,
         volumes::CASES,
     ])
 }

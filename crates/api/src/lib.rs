@@ -25,6 +25,7 @@ mod service;
 mod system;
 mod text;
 mod units;
+mod upkeep;
 mod volume;
 
 pub use build::*;
@@ -50,4 +51,5 @@ pub use service::*;
 pub use system::*;
 pub use text::*;
 pub use units::*;
+pub use upkeep::*;
 pub use volume::*;

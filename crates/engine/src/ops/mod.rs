@@ -18,7 +18,9 @@ mod quarantine;
 mod read;
 mod refs;
 pub(crate) mod remotes;
+mod supervise;
 mod trials;
+mod upgrade;
 
 use marcot_api::{Done, Request, Result};
 use serde_json::Value;
@@ -49,6 +51,8 @@ impl Engine {
             R::Restart(it) => json(self.restart(it, events).await),
             R::Suspend(it) => json(self.suspend(&it.sandbox, events).await),
             R::Update(it) => json(self.update(it, events).await),
+            R::Supervise(it) => json(self.supervise(it, events).await),
+            R::Upgrade(it) => json(self.upgrade(it, events).await),
             R::Wait(it) => json(self.wait(it, events).await),
             R::Remove(it) => json(self.remove(it, events).await.map(done)),
             R::Hold(it) => json(self.hold(it, io).await.map(done)),

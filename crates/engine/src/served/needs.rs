@@ -138,6 +138,7 @@ impl Needs {
             R::Fork(Fork { options, reference: _, name: _, count: _, files: _, hold: _ }) => self.options(options)?,
             R::Tournament(it) => it.apply.iter().try_for_each(|name| self.enter(engine, name))?,
             R::Bisect(_) => {}
+            R::Upgrade(_) => return Err(Error::invalid("a server's program is upgraded on its own host").hint("run `marcot upgrade` there")),
             R::Update(it) => self.enter(engine, &it.sandbox).and_then(|()| self.options(&it.options))?,
 
             R::Exec(Exec { sandbox, .. })
@@ -147,6 +148,7 @@ impl Needs {
             | R::GroupChanges(GroupChanges { sandbox, .. })
             | R::Connect(Connect { sandbox, .. })
             | R::Start(Start { sandbox, .. })
+            | R::Supervise(Supervise { sandbox, .. })
             | R::Restart(Restart { sandbox, .. })
             // These bring in files, or processes, of the caller's making.
             | R::Checkout(Checkout { sandbox, .. })
