@@ -3,6 +3,7 @@
 //! The code runs in two kinds of process. [`Engine`] and `ops` run in the caller's: they do what needs only
 //! the store, and pass on the rest. `supervisor` runs in a process of its own for each live sandbox.
 
+mod bootstrap;
 mod graft;
 mod hold;
 mod home;
@@ -28,6 +29,7 @@ use marcot_api::{Error, Result};
 use marcot_backend::Host;
 use marcot_store::Store;
 
+pub use crate::bootstrap::{Admission, Bootstrap, Offer};
 use crate::home::Home;
 pub use crate::home::default_home;
 pub use crate::io::{Caller, EventQueue, Io};
