@@ -3,6 +3,7 @@
 //! Every enum is `defer`red, so that a call builds the arguments of its own verb only.
 
 mod build;
+mod cloud;
 mod command;
 mod copy;
 mod files;
@@ -61,6 +62,8 @@ pub enum Verb {
     Build(build::Build),
     #[command(flatten)]
     HostFiles(host_files::Verb),
+    #[command(flatten)]
+    Cloud(cloud::Verb),
     /// Offer the API on a Unix socket or over HTTP
     #[command(after_help = serve::HELP)]
     Serve(serve::Serve),
@@ -93,6 +96,7 @@ impl Verb {
             Verb::Image(verb) => verb.run(&session()?).await,
             Verb::HostFiles(verb) => verb.run(&session()?).await,
             Verb::Serve(verb) => verb.run(out).await,
+            Verb::Cloud(verb) => verb.run(out).await,
             Verb::Mcp(verb) => verb.run(&session()?).await,
             Verb::Build(verb) => verb.run(&session()?).await,
             Verb::System(verb) => verb.run(out).await,

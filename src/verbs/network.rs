@@ -88,6 +88,12 @@ pub enum NetworkVerb {
         #[arg(required = true, value_name = "NAME")]
         names: Vec<String>,
     },
+    /// Reset sandboxes' connections, which are dead after the host has slept or changed networks
+    Reset {
+        /// Their names
+        #[arg(required = true, value_name = "SANDBOX")]
+        sandboxes: Vec<String>,
+    },
 }
 
 impl Verb {
@@ -104,6 +110,9 @@ impl Verb {
                 let pick = |event| if let Event::Egress(entry) = event { Some(entry) } else { None };
                 let request = api::Egress { sandbox, follow, denied, tail };
                 session.entries(request, (!follow).then_some("entries"), pick, |it| entry(it).into()).await
+            }
+            Verb::Network(NetworkVerb::Reset { sandboxes }) => {
+                session.each(sandboxes, |sandbox| api::ResetConnections { sandbox }, name_only).await
             }
             Verb::Port { sandbox, port } => {
                 let mut reply = session.ask(api::ListPorts { sandbox: sandbox.clone() }).await?;

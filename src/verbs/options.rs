@@ -95,7 +95,7 @@ pub struct Settings {
     #[arg(short, long, value_name = "KEY[=VALUE]")]
     label: Vec<String>,
     /// Give the guest a placeholder, which becomes the value in HTTPS requests to these hosts. SOURCE is
-    /// env:NAME, file:PATH, dotenv:PATH#KEY, vault:PATH#KEY, helper:PROGRAM or given
+    /// env:NAME, file:PATH, dotenv:PATH#KEY, vault:PATH#KEY, helper:PROGRAM, bedrock:REGION or given
     #[arg(long, value_name = "VAR=SOURCE@HOST[,HOST]")]
     secret: Vec<String>,
     /// Put the value itself in /run/secrets/NAME; history then keeps files only
@@ -112,6 +112,9 @@ pub struct Settings {
     /// Stop this long after a start; 0 is never
     #[arg(long, value_name = "DURATION")]
     max_duration: Option<Span>,
+    /// With --on lambda, stop once it has cost this many US dollars; 0 is never
+    #[arg(long, value_name = "USD")]
+    max_cost: Option<marcot::api::Money>,
     /// Expire this long after a start, a resume, or an update that gives it; 0 is never
     #[arg(long, value_name = "DURATION")]
     ttl: Option<Span>,
@@ -225,6 +228,7 @@ impl Settings {
             idle_timeout: self.idle_timeout,
             on_idle: self.on_idle,
             max_duration: self.max_duration,
+            max_cost: self.max_cost,
             ttl: self.ttl,
             on_expiry: self.on_expiry,
             history: self.history,

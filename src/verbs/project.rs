@@ -108,6 +108,9 @@ pub enum Verb {
         /// Go on with the last conversation in this sandbox
         #[arg(long, value_name = "SANDBOX")]
         resume: Option<String>,
+        /// Use Amazon Bedrock, with a token made from your AWS credentials
+        #[arg(long, value_name = "REGION[#PROFILE]", conflicts_with = "resume")]
+        bedrock: Option<String>,
         /// The task; without one the agent is interactive
         #[arg(last = true)]
         prompt: Vec<String>,
@@ -311,7 +314,7 @@ impl Verb {
     pub async fn run(self, session: &Session<'_>) -> Result<Status> {
         let out = session.out;
         match self {
-            Verb::Agent { profile, image, from, resume, prompt, sandbox, sources } => {
+            Verb::Agent { profile, image, from, resume, bedrock, prompt, sandbox, sources } => {
                 let project = || {
                     let mut project = sources.project(Create { image, from, ..sandbox.request()? })?;
                     if resume.is_none() {
@@ -321,7 +324,7 @@ impl Verb {
                 };
                 let project = project().map_err(|error| error.started(Started::No))?;
                 let prompt = (!prompt.is_empty()).then(|| prompt.join(" "));
-                run_agent(Agent { profile, project, resume, prompt }, session).await
+                run_agent(Agent { profile, project, resume, prompt, bedrock }, session).await
             }
             Verb::Apply { sandbox, check, branch, from, repo, paths } => {
                 let request = Apply { sandbox, check, branch, from, paths, repo };

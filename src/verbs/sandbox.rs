@@ -400,6 +400,7 @@ fn describe(info: &SandboxInfo) -> String {
         ("Idle timeout", given(&options.idle_timeout)),
         ("On idle", given(&options.on_idle)),
         ("Max duration", given(&options.max_duration)),
+        ("Max cost", given(&options.max_cost)),
         ("Time to live", given(&options.ttl)),
         ("On expiry", given(&options.on_expiry)),
         ("Expires", info.expires.map(show::time).unwrap_or_default()),

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::{ArgGroup, Args};
 use marcot::Grant;
 use marcot::api::{Backend, Error, Result, Size};
-use marcot_server::{Config, Limits, Ready};
+use marcot_server::{Config, Hooks, Limits, Ready};
 
 use crate::args::one_of;
 use crate::output::Output;
@@ -31,6 +31,9 @@ pub struct Serve {
     /// Serve lines of JSON on a Unix socket that only you can open
     #[arg(long, value_name = "PATH")]
     socket: Option<PathBuf>,
+    /// Answer the hooks of an AWS Lambda MicroVM here, and take the token from its `run` hook
+    #[arg(long, value_name = "ADDR:PORT", requires = "listen", conflicts_with_all = ["socket", "tls_cert"])]
+    lambda_hooks: Option<String>,
     /// Print the OpenAPI document, and serve nothing
     #[arg(long, conflicts_with_all = ["listen", "socket"])]
     openapi: bool,
@@ -87,6 +90,7 @@ impl Serve {
             home: std::path::absolute(marcot::default_home()?)?,
             socket: self.socket,
             listen: self.listen,
+            hooks: self.lambda_hooks.map(Hooks::at),
             token: variable("MARCOT_TOKEN"),
             tls: self.tls_cert.zip(self.tls_key),
             domain: self.domain,

@@ -6,6 +6,8 @@
 mod build;
 mod cache;
 mod call;
+mod cloud;
+mod cost;
 mod error;
 mod exec;
 mod file;
@@ -31,6 +33,8 @@ mod volume;
 pub use build::*;
 pub use cache::*;
 pub use call::*;
+pub use cloud::*;
+pub use cost::*;
 pub use error::*;
 pub use exec::*;
 pub use file::*;

@@ -143,6 +143,7 @@ operations! {
     "network.create": NetworkCreate -> NetworkInfo,
     "network.ls": NetworkList -> Networks,
     "network.rm": NetworkRemove -> Done,
+    "network.reset": ResetConnections -> Done,
     "quarantine": Quarantine -> SandboxInfo,
     "quarantine.release": QuarantineRelease -> SandboxInfo,
 
@@ -172,6 +173,16 @@ operations! {
     "model.ls": ModelList -> Models,
     "model.rm": ModelRemove -> Done,
     "model.prune": ModelPrune -> Pruned,
+
+    "cloud.build": CloudBuild -> CloudImage,
+    "cloud.ls": CloudList -> CloudInventory,
+    "cloud.suspend": CloudSuspend -> Microvm,
+    "cloud.resume": CloudResume -> Microvm,
+    "cloud.terminate": CloudTerminate -> Microvm,
+    "cloud.keep": CloudKeep -> Done,
+    "cloud.clean": CloudClean -> CloudCleaned,
+    "cost.estimate": EstimateCost -> Bill,
+    "cost.report": ReportCost -> Bill,
 
     "doctor": Doctor -> Checks,
     "gc": Gc -> Collected,

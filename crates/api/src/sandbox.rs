@@ -130,7 +130,7 @@ pub struct Options {
     pub labels: BTreeMap<String, String>,
     /// Each is `VAR=SOURCE@HOST[,HOST]`. The guest's `VAR` holds a placeholder, which becomes the value in the
     /// headers of HTTPS requests to those hosts. SOURCE is `env:NAME`, `file:PATH`, `dotenv:PATH#KEY`,
-    /// `vault:PATH#KEY`, `helper:PROGRAM`, or `given`.
+    /// `vault:PATH#KEY`, `helper:PROGRAM`, `bedrock:REGION[#PROFILE]`, or `given`.
     pub secrets: Vec<String>,
     /// Each is `NAME=SOURCE`. The value itself is in the guest's `/run/secrets/NAME`, so its memory is never saved.
     pub secret_files: Vec<String>,
@@ -142,6 +142,10 @@ pub struct Options {
     pub on_idle: Option<OnIdle>,
     /// How long after a start it is stopped. Zero is no limit.
     pub max_duration: Option<Span>,
+    /// On Lambda MicroVMs, how many US dollars it may cost before it is stopped, such as "0.25". Zero is no limit.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>")]
+    pub max_cost: Option<crate::Money>,
     /// Its time to live, which counts anew from each start, resume, and update that gives it. Zero is no limit.
     pub ttl: Option<Span>,
     pub on_expiry: Option<OnExpiry>,
@@ -277,6 +281,8 @@ by_name! {
     Stats,
     /// Lists the commands that are running, and those whose results are kept.
     Jobs,
+    /// Resets a running sandbox's connections, which are dead after its host has slept or changed networks.
+    ResetConnections,
 }
 
 /// Starts a sandbox that is stopped, suspended or crashed.

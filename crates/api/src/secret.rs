@@ -53,6 +53,8 @@ pub enum SecretSource {
     Vault { path: String, key: String },
     /// `helper:PROGRAM`
     Helper(PathBuf),
+    /// `bedrock:REGION[#PROFILE]`: a bearer token for Amazon Bedrock, made from the host's AWS credentials.
+    Bedrock { region: String, profile: Option<String> },
 }
 
 impl SecretSource {
@@ -82,9 +84,13 @@ impl FromStr for SecretSource {
             ("dotenv", Some((path, key))) => Ok(SecretSource::Dotenv { path: path.into(), key: key.into() }),
             ("vault", Some((path, key))) => Ok(SecretSource::Vault { path: path.into(), key: key.into() }),
             ("helper", _) if !rest.is_empty() => Ok(SecretSource::Helper(rest.into())),
+            ("bedrock", Some((region, profile))) if is_region(region) => {
+                Ok(SecretSource::Bedrock { region: region.into(), profile: Some(profile.into()) })
+            }
+            ("bedrock", _) if is_region(rest) => Ok(SecretSource::Bedrock { region: rest.into(), profile: None }),
             _ => Err(Error::invalid("its source is not valid").hint(
                 "a source says where the value is, and is not the value: env:NAME, file:PATH, \
-                 dotenv:PATH#KEY, vault:PATH#KEY, helper:PROGRAM or given",
+                 dotenv:PATH#KEY, vault:PATH#KEY, helper:PROGRAM, bedrock:REGION[#PROFILE] or given",
             )),
         }
     }
@@ -99,6 +105,8 @@ impl fmt::Display for SecretSource {
             SecretSource::Dotenv { path, key } => write!(f, "dotenv:{}#{key}", path.display()),
             SecretSource::Vault { path, key } => write!(f, "vault:{path}#{key}"),
             SecretSource::Helper(program) => write!(f, "helper:{}", program.display()),
+            SecretSource::Bedrock { region, profile: None } => write!(f, "bedrock:{region}"),
+            SecretSource::Bedrock { region, profile: Some(profile) } => write!(f, "bedrock:{region}#{profile}"),
         }
     }
 }
@@ -160,6 +168,10 @@ pub struct Secret {
 
 fn is_word(text: &str, others: &[u8]) -> bool {
     !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || others.contains(&byte))
+}
+
+fn is_region(name: &str) -> bool {
+    is_word(name, b"-") && name.contains('-') && !name.contains(|c: char| c.is_ascii_uppercase())
 }
 
 fn is_variable(name: &str) -> bool {
@@ -238,6 +250,8 @@ mod tests {
             "A=dotenv:/a#b/.env#K@a.test",
             "A=vault:secret/app#key@a.test",
             "A=helper:print-key@a.test",
+            "A=bedrock:us-east-1@a.test",
+            "A=bedrock:eu-west-1#work@a.test",
         ] {
             assert_eq!(Secret::variable(text).unwrap().to_string(), text);
         }
@@ -258,6 +272,7 @@ mod tests {
             "A=env:B@https://a.test",
             "A=env:B@a.test:0",
             "A=dotenv:.env@a.test",
+            "A=bedrock:hunter2@a.test",
             "1=env:B@a.test",
         ] {
             assert!(!format!("{:?}", Secret::variable(text).unwrap_err()).contains("hunter2"), "{text}");

@@ -63,6 +63,7 @@ pub(crate) fn overlay(mut base: Options, over: Options) -> Options {
         on_expiry: over.on_expiry.or(base.on_expiry),
         history: over.history.or(base.history),
         history_limit: over.history_limit.or(base.history_limit),
+        max_cost: over.max_cost.or(base.max_cost),
         remote: over.remote.or(base.remote),
         ignore: joined(base.ignore, over.ignore),
         guest_history: over.guest_history.or(base.guest_history),
@@ -129,6 +130,11 @@ pub(crate) fn require_memory(options: &Options, what: &str) -> Result<()> {
 
 /// Checks the options, and settles the backend and the kind of history.
 pub(crate) fn settle(options: &Options) -> Result<(Backend, History)> {
+    // The image of a MicroVM sets this. It is the client and the platform that hold a sandbox there to its cost.
+    if options.max_cost.is_some_and(|it| !it.0.is_zero()) && std::env::var_os("MARCOT_METERED").is_none() {
+        return Err(Error::invalid("--max-cost is for sandboxes with `--on lambda`, and nothing is priced here")
+            .hint("--max-duration limits the time"));
+    }
     let backend = options.backend.unwrap_or_default();
     let history = match options.history {
         Some(History::Machine) => require_memory(options, "--history machine").map(|()| History::Machine)?,

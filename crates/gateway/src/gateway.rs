@@ -148,6 +148,11 @@ impl Gateway {
         }
     }
 
+    /// Resets every connection. The link and the published ports stay.
+    pub fn hang_up(&self) {
+        self.shared.flows.all().iter().for_each(|flow| flow.cut());
+    }
+
     /// Listens on the host. Connections arrive at the guest's IPv4 address, from the gateway's.
     pub fn publish(&self, spec: PortSpec) -> Result<PublishedPort> {
         self.check_uncut()?;

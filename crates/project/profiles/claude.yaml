@@ -4,6 +4,10 @@ package: "@anthropic-ai/claude-code"
 program: claude
 credentials: [ANTHROPIC_API_KEY, CLAUDE_CODE_OAUTH_TOKEN]
 hosts: [api.anthropic.com]
+bedrock:
+  credential: AWS_BEARER_TOKEN_BEDROCK
+  hosts: ["bedrock-runtime.{region}.amazonaws.com", "bedrock.{region}.amazonaws.com"]
+  env: {CLAUDE_CODE_USE_BEDROCK: "1", AWS_REGION: "{region}"}
 options:
   memory: 4g
   idle_timeout: 30m

@@ -6,7 +6,7 @@ use std::path::Path;
 use marcot::Client;
 use marcot_api::{
     Backend, Code, Command, CommandLine, Contact, Egress, EgressKind, EgressVerdict, Error, Event, Inspect,
-    Options, Result, Resume, SandboxInfo, Start, State, Text, Timestamp, shell_words,
+    Options, Result, Resume, SandboxInfo, SecretSource, Start, State, Text, Timestamp, shell_words,
 };
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -34,6 +34,7 @@ struct Profile {
     credentials: Vec<String>,
     /// Where that is sent.
     hosts: Vec<String>,
+    bedrock: Option<Bedrock>,
     #[serde(default)]
     options: Options,
     /// Lines of shell that run before the program.
@@ -41,6 +42,17 @@ struct Profile {
     before: String,
     start: Arguments,
     resume: Arguments,
+}
+
+/// How it uses Amazon Bedrock. `{region}` stands for the region.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Bedrock {
+    /// The variable that holds the token.
+    credential: String,
+    hosts: Vec<String>,
+    #[serde(default)]
+    env: BTreeMap<String, String>,
 }
 
 #[derive(Deserialize)]
@@ -64,6 +76,8 @@ pub struct Agent {
     pub resume: Option<String>,
     /// Without one the agent is interactive, and needs a terminal.
     pub prompt: Option<String>,
+    /// `REGION[#PROFILE]`: it uses Amazon Bedrock there, with a token made from the host's AWS credentials.
+    pub bedrock: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -84,6 +98,10 @@ pub struct Outcome {
     pub reached: Vec<Contact>,
 }
 
+fn https(host: &str) -> String {
+    if host.contains(':') { host.into() } else { format!("{host}:443") }
+}
+
 impl Profile {
     fn find(name: &str) -> Result<Profile> {
         match PROFILES.iter().find(|(known, _)| *known == name) {
@@ -98,8 +116,27 @@ impl Profile {
         }
     }
 
+    /// The options that make it use Bedrock, in `REGION[#PROFILE]`.
+    fn through_bedrock(&self, place: &str) -> Result<Options> {
+        let Some(Bedrock { credential, hosts, env }) = &self.bedrock else {
+            return Err(Error::invalid(format!("the profile of {} does not say how it uses Bedrock", self.program))
+                .hint("add a section `bedrock`, as docs/agents.md shows"));
+        };
+        let Ok(source @ SecretSource::Bedrock { region, .. }) = &format!("bedrock:{place}").parse() else {
+            return Err(Error::invalid("--bedrock is REGION[#PROFILE]").hint("for example: --bedrock us-east-1"));
+        };
+        let fill = |text: &String| text.replace("{region}", region);
+        let hosts: Vec<_> = hosts.iter().map(fill).collect();
+        Ok(Options {
+            secrets: vec![format!("{credential}={source}@{}", hosts.join(","))],
+            allow: hosts.iter().map(|host| https(host)).collect(),
+            env: env.iter().map(|(name, value)| (name.clone(), fill(value))).collect(),
+            ..Options::default()
+        })
+    }
+
     /// The options that give the guest a placeholder for the caller's key, and a way to where that is good.
-    fn access(&self, given: &Options, is_remote: bool) -> Result<Options> {
+    fn access(&self, given: &Options, bedrock: Option<&str>, is_remote: bool) -> Result<Options> {
         let mut access = Options::default();
         if let Some(name) = self.credentials.iter().find(|name| given.env.contains_key(*name)) {
             return Err(Error::invalid(format!(
@@ -109,6 +146,9 @@ impl Profile {
                 "export it here, or name its source: --secret {name}=file:PATH@{}",
                 self.hosts.join(",")
             )));
+        }
+        if let Some(place) = bedrock {
+            return self.through_bedrock(place);
         }
         if let Some(secret) = given.all_secrets()?.iter().find(|it| self.credentials.contains(&it.name)) {
             access.allow = secret.hosts.iter().map(ToString::to_string).collect();
@@ -124,11 +164,7 @@ impl Profile {
         let source = if is_remote { "given".into() } else { format!("env:{name}") };
         access.secret_values.extend(is_remote.then(|| (name.clone(), value.into())));
         access.secrets.push(format!("{name}={source}@{}", self.hosts.join(",")));
-        access.allow = self
-            .hosts
-            .iter()
-            .map(|host| if host.contains(':') { host.clone() } else { format!("{host}:443") })
-            .collect();
+        access.allow = self.hosts.iter().map(|host| https(host)).collect();
         Ok(access)
     }
 
@@ -165,11 +201,11 @@ impl Profile {
 }
 
 impl Agent {
-    fn create(profile: &Profile, project: Project, link: &Link) -> Result<SandboxInfo> {
+    fn create(profile: &Profile, project: Project, bedrock: Option<&str>, link: &Link) -> Result<SandboxInfo> {
         let mut project = project.with_file()?;
         let create = &mut project.create;
         let mut base =
-            overlay(profile.options.clone(), profile.access(&create.options, link.client.is_remote())?)?;
+            overlay(profile.options.clone(), profile.access(&create.options, bedrock, link.client.is_remote())?)?;
         base.labels.insert(LABEL.into(), profile.program.clone());
         if let Some(reference) = create.from.as_ref().filter(|_| project.repo.is_none()) {
             // It goes on with that sandbox's repository.
@@ -221,7 +257,7 @@ pub async fn agent(client: &Client, request: Agent, report: impl FnMut(Event) + 
         let command = profile.command(request.resume.is_some(), request.prompt);
         let as_json = |project: &Project| serde_json::to_value(project).ok();
         let sandbox = match request.resume {
-            Some(name) if as_json(&request.project) != as_json(&Project::default()) => {
+            Some(name) if request.bedrock.is_some() || as_json(&request.project) != as_json(&Project::default()) => {
                 let error =
                     Error::invalid("--resume goes on in a sandbox as it is, and takes no options for it");
                 return Err(
@@ -229,7 +265,7 @@ pub async fn agent(client: &Client, request: Agent, report: impl FnMut(Event) + 
                 );
             }
             Some(name) => Agent::resume(&profile, name, link)?,
-            None => Agent::create(&profile, request.project, link)?,
+            None => Agent::create(&profile, request.project, request.bedrock.as_deref(), link)?,
         };
         Ok(Ready { sandbox, command })
     })

@@ -19,6 +19,7 @@ pub(crate) const MAX_FILE: u64 = 1 << 20;
 const MAX_IN_HEADER: usize = 32 << 10;
 /// Long enough for a person to unlock a password manager.
 const HELPER_PATIENCE: Duration = Duration::from_secs(60);
+/// Also that of a Bedrock token, which ends with the credentials that it was made from.
 const HELPER_LIFETIME: Duration = Duration::from_secs(300);
 
 pub(crate) type Env = BTreeMap<String, String>;
@@ -139,6 +140,7 @@ fn finish(secret: Secret, mut value: Vec<u8>, lifetime: Option<Duration>, env: &
             let needed = |name: &String| match secret.source {
                 SecretSource::Helper(_) => true,
                 SecretSource::Vault { .. } => name.starts_with("VAULT_") || name == "HOME",
+                SecretSource::Bedrock { .. } => name.starts_with("AWS_"),
                 _ => false,
             };
             let env =
@@ -182,6 +184,14 @@ impl Reader {
             }
             SecretSource::Vault { path, key } => self.vault.read(env, path, &key).await,
             SecretSource::Helper(program) => Ok((run(&program, name, env).await?, Some(HELPER_LIFETIME))),
+            #[cfg(feature = "cloud")]
+            SecretSource::Bedrock { region, profile } => {
+                let token = marcot_cloud::bedrock_token(&region, profile.as_deref(), env).await?;
+                Ok((token.into(), Some(HELPER_LIFETIME)))
+            }
+            #[cfg(not(feature = "cloud"))]
+            SecretSource::Bedrock { .. } => Err(Error::new(Code::Unsupported, "this build of marcot has no SDK of AWS")
+                .hint("build it with the feature `cloud`")),
             _ => Err(Error::invalid("no value was given, and marcot stores none")
                 .hint(format!("export {name} and add `--give {name}` to the command, or to `marcot start`; in the API, `secret_values`"))),
         }

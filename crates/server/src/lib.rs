@@ -2,6 +2,7 @@
 //!
 //! Nothing here knows one operation from another, or what a caller may have: that is the client's business.
 
+mod hooks;
 mod http;
 mod limits;
 mod metrics;
@@ -20,6 +21,7 @@ use marcot::{Client, Grant, Result};
 use serde::Serialize;
 use tokio::signal::unix::{SignalKind, signal};
 
+pub use crate::hooks::Hooks;
 pub use crate::limits::Limits;
 pub use crate::openapi::openapi;
 use crate::service::Service;
@@ -33,6 +35,8 @@ pub struct Config {
     pub home: PathBuf,
     pub socket: Option<PathBuf>,
     pub listen: Option<String>,
+    /// On a Lambda MicroVM, whose `run` hook brings the token.
+    pub hooks: Option<Hooks>,
     /// Default: the one in the home, which is made if it is missing.
     pub token: Option<String>,
     /// The files of a certificate chain and of its key.
@@ -66,7 +70,10 @@ pub struct Ready {
 /// Serves until TERM or INT, on threads of its own. Sandboxes are not its children, and outlive it.
 pub fn serve(config: Config, ready: impl FnOnce(Ready)) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
-    let served = runtime.block_on(run(config, ready));
+    let served = match config.hooks.clone() {
+        Some(hooks) => runtime.block_on(hooks::run(hooks, config, ready)),
+        None => runtime.block_on(run(config, ready)),
+    };
     runtime.shutdown_timeout(GRACE);
     served
 }

@@ -28,7 +28,7 @@ pub fn find(config: &Config) -> Result<(String, Option<PathBuf>)> {
     Ok((checked(&text).map_err(|error| error.context(path.display()))?, Some(path)))
 }
 
-fn checked(text: &str) -> Result<String> {
+pub fn checked(text: &str) -> Result<String> {
     let token = text.trim_start_matches('\u{feff}').trim();
     if token.is_empty() || !token.bytes().all(|byte| byte.is_ascii_graphic()) {
         return Err(Error::invalid("a token is one word of printable ASCII")

@@ -22,7 +22,7 @@ mod supervise;
 mod trials;
 mod upgrade;
 
-use marcot_api::{Done, Request, Result};
+use marcot_api::{Code, Done, Error, Request, Result, Timestamp};
 use serde_json::Value;
 
 use crate::wire::Order;
@@ -69,6 +69,7 @@ impl Engine {
 
             R::Pause(ref it) => self.ask_live(&it.sandbox.clone(), request, events).await,
             R::ListPorts(ref it) => self.ask_live(&it.sandbox.clone(), request, events).await,
+            R::ResetConnections(ref it) => self.ask_live(&it.sandbox.clone(), request, events).await,
             R::Stats(ref it) => self.ask_live(&it.sandbox.clone(), request, events).await,
             R::Resume(marcot_api::Resume { ref sandbox })
             | R::Connect(marcot_api::Connect { ref sandbox, .. })
@@ -144,6 +145,16 @@ impl Engine {
             R::Gc(it) => json(self.collect(it.caches)),
             R::Fsck(_) => json(self.store()?.fsck()),
             R::Df(_) => json(self.space()),
+            R::EstimateCost(it) => json(marcot_cost::estimate(&it, &marcot_cost::Rates::load()?, Timestamp::now())),
+            R::CloudBuild(_)
+            | R::CloudList(_)
+            | R::CloudSuspend(_)
+            | R::CloudResume(_)
+            | R::CloudTerminate(_)
+            | R::CloudKeep(_)
+            | R::CloudClean(_)
+            | R::ReportCost(_) => Err(Error::new(Code::Unsupported, "this is only for sandboxes on AWS Lambda MicroVMs")
+                .hint("use `--on lambda` or MARCOT_ON=lambda, and no --host")),
             other => self.perform_on_host_files(other, events),
         }
     }

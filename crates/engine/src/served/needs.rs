@@ -92,7 +92,7 @@ impl Needs {
             cpus: _, memory: _, disk: _, pids: _, env: _, user: _, workdir: _, entrypoint: _, hostname: _,
             tmpfs: _, rlimits: _, labels: _, idle_timeout: _, on_idle: _, max_duration: _, history: _,
             history_limit: _, ignore: _, guest_history: _, net: _, deny: _, network: _, max_connections: _,
-            bandwidth: _, secret_values: _, ttl: _, on_expiry: _, services: _,
+            bandwidth: _, secret_values: _, ttl: _, on_expiry: _, services: _, max_cost: _,
         } = options;
         self.add(*backend == Some(Backend::Namespace), Grant::Namespace, "the namespace backend");
         for rule in allow {
@@ -204,6 +204,8 @@ impl Needs {
                 }
             }
             R::ModelPull(_) | R::ModelRemove(_) | R::ModelPrune(_) => self.add(true, Grant::Admin, "models on the host"),
+            R::CloudBuild(_) | R::CloudList(_) | R::CloudSuspend(_) | R::CloudResume(_) | R::CloudTerminate(_)
+            | R::CloudKeep(_) | R::CloudClean(_) | R::ReportCost(_) => self.add(true, Grant::Admin, "its account with AWS"),
             R::QuarantineRelease(_) => self.add(true, Grant::Admin, "the end of a quarantine"),
 
             // These read or change only what is marcot's own.
@@ -217,7 +219,7 @@ impl Needs {
             R::NetworkCreate(_) | R::NetworkList(_) | R::NetworkRemove(_) => {}
             R::VolumeCreate(_) | R::VolumeList(_) | R::VolumeInspect(_) | R::VolumeRemove(_) | R::ModelList(_) => {}
             R::Import(_) | R::ListUnapplied(_) | R::ReadTree(_) | R::MarkApplied(_) => {}
-            R::Recall(_) | R::Remember(_) => {}
+            R::Recall(_) | R::Remember(_) | R::EstimateCost(_) | R::ResetConnections(_) => {}
             R::BuildFrom(_) | R::BuildCopy(_) | R::BuildImage(_) => {}
             R::KernelList(_) | R::KernelVerify(_) | R::Doctor(_) | R::Gc(_) | R::Fsck(_) | R::Df(_) => {}
         }

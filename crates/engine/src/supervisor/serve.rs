@@ -105,6 +105,10 @@ impl Supervisor {
             R::Update(it) => json(self.update_with_secrets(it, Vec::new()).await),
             R::Quarantine(it) => json(self.quarantine(it.reason, &io.events).await.map(done)),
             R::ListPorts(_) => json(Ok(marcot_api::Ports { ports: self.network.gateway.ports() })),
+            R::ResetConnections(_) => {
+                self.network.gateway.hang_up();
+                json(Ok(done(())))
+            }
             R::Wait(_) => json(self.wait(&io).await),
             R::Stats(_) => json(self.stats().await),
 

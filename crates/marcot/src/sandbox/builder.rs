@@ -178,7 +178,7 @@ setters! {
             set backend(api::Backend), set cpus(f64), set memory(api::Size), set disk(api::Size), set pids(u32),
             map env(String), text user(String), text workdir(String), text hostname(String), list tmpfs(String),
             map labels(String), span idle_timeout, set on_idle(api::OnIdle), span max_duration, span ttl,
-            set on_expiry(api::OnExpiry),
+            set on_expiry(api::OnExpiry), set max_cost(api::Money),
             set history(api::History), set history_limit(api::Size), list ignore(String),
             set net(api::Net), list allow(String), list deny(String), list ports(String), text network(String),
             list secrets(String), list secret_files(String), map secret_values(api::SecretValue),

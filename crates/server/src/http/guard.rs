@@ -23,6 +23,15 @@ pub fn header(request: &Request, name: impl AsHeaderName) -> Option<&str> {
     request.headers().get(name).map(|value| value.to_str().unwrap_or("?"))
 }
 
+pub fn given_token(request: &Request) -> Option<Vec<u8>> {
+        let bearer = header(request, AUTHORIZATION).and_then(|value| value.split_once(' '));
+        let bearer = bearer.filter(|it| it.0.eq_ignore_ascii_case("bearer")).map(|it| it.1.trim().into());
+        // A browser can put no other header on a WebSocket.
+        let offered = header(request, SEC_WEBSOCKET_PROTOCOL).unwrap_or_default().split(',');
+        let offered = offered.filter_map(|it| it.trim().strip_prefix("token."));
+        bearer.or(offered.map(|it| percent_decode_str(it).collect()).next())
+}
+
 fn authority(request: &Request) -> &str {
     request.uri().authority().map(|it| it.as_str()).or(header(request, HOST)).unwrap_or_default()
 }
@@ -80,13 +89,7 @@ impl Guard {
     }
 
     pub fn token(&self, request: &Request) -> Result<()> {
-        let bearer = header(request, AUTHORIZATION).and_then(|value| value.split_once(' '));
-        let bearer = bearer.filter(|it| it.0.eq_ignore_ascii_case("bearer")).map(|it| it.1.trim().into());
-        // A browser can put no other header on a WebSocket.
-        let offered = header(request, SEC_WEBSOCKET_PROTOCOL).unwrap_or_default().split(',');
-        let offered = offered.filter_map(|it| it.trim().strip_prefix("token."));
-        let given: Option<Vec<u8>> = bearer.or(offered.map(|it| percent_decode_str(it).collect()).next());
-        let problem = match given {
+        let problem = match given_token(request) {
             Some(given) if given.ct_eq(self.token.as_bytes()).into() => return Ok(()),
             Some(_) => "the token is wrong",
             None => "the request has no token",

@@ -21,11 +21,12 @@ use serde_json::json;
 use tower::ServiceExt;
 
 use self::guard::Guard;
+pub use self::guard::given_token;
 use self::keys::Keys;
 pub use self::listener::Listener;
-pub use self::reply::STATUSES;
-use self::reply::{failure, refuse};
-use crate::Config;
+use self::reply::failure;
+pub use self::reply::{STATUSES, refuse};
+use crate::{Config, Hooks};
 use crate::limits::Gate;
 use crate::service::Service;
 
@@ -43,6 +44,7 @@ struct Api {
 pub struct Site {
     service: Arc<Service>,
     guard: Guard,
+    hooks: Option<Hooks>,
     e2b: E2b,
     /// E2B checks its keys behind it, so strangers who crowd it must not crowd out the API.
     e2b_gate: Gate,
@@ -78,6 +80,7 @@ impl Site {
             .with_state(Api { service: service.clone(), keys: Keys::new(&config.home).into() });
         Site {
             guard: Guard::new(config, token),
+            hooks: config.hooks.clone(),
             e2b: E2b::new(client.clone(), e2b),
             e2b_gate: Gate::new(service.limits),
             mcp: marcot_mcp::service(client, mcp),
@@ -91,7 +94,13 @@ impl Site {
         refuse(request, status, error)
     }
 
-    async fn answer(&self, request: Request) -> Response {
+    async fn answer(&self, mut request: Request) -> Response {
+        if let Some(hooks) = &self.hooks {
+            request = match hooks.screen(request) {
+                Ok(request) => request,
+                Err(response) => return *response,
+            };
+        }
         let for_e2b = self.e2b.claims(&request);
         // A guest's own server decides who may talk to it.
         let origin = match for_e2b && guard::names_a_port(&request) {
