@@ -40,6 +40,10 @@ pub struct Cli {
     /// Drive the marcot that serves this URL, with $MARCOT_TOKEN [default: $MARCOT_HOST]
     #[arg(long, global = true, value_name = "URL", help_heading = "Global options")]
     pub host: Option<String>,
+    /// Launch a marcot there for each sandbox [default: $MARCOT_ON]
+    #[arg(long, global = true, value_name = "PLACE", help_heading = "Global options")]
+    #[arg(value_parser = one_of::<marcot::On>(&["kubernetes", "lambda"]))]
+    pub on: Option<marcot::On>,
     #[command(subcommand)]
     pub verb: Verb,
 }
@@ -63,7 +67,8 @@ impl Manner {
         let words = words.get(1..).unwrap_or_default();
         let dashes = words.iter().position(|word| word == "--");
         let mut ours = &words[..dashes.unwrap_or(words.len())];
-        let is_verb = |at: &usize| !is_option(&ours[*at]) && (*at == 0 || ours[at - 1] != "--host");
+        let is_value = |at: usize| at > 0 && (ours[at - 1] == "--host" || ours[at - 1] == "--on");
+        let is_verb = |at: &usize| !is_option(&ours[*at]) && !is_value(*at);
         let Some(at) = (0..ours.len()).find(is_verb) else {
             return Manner { json: ours.iter().any(|word| word == "--json"), runs_command: false };
         };
@@ -217,6 +222,7 @@ mod tests {
             "marcot --json exec",
             "marcot exec --json",
             "marcot --host http://localhost exec --json",
+            "marcot --on kubernetes exec --json",
             "marcot exec --timeout soon box --json ls",
             "marcot exec -iu root box --timeout=soon --json ls",
             "marcot run --bogus 1 image --json -- ls",

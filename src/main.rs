@@ -48,9 +48,12 @@ fn keep_freed_memory() {
 }
 
 fn run(cli: Cli) -> Status {
-    if let Some(host) = &cli.host {
-        // SAFETY: there is no other thread yet.
-        unsafe { std::env::set_var("MARCOT_HOST", host) };
+    // Either flag wins over both variables.
+    if cli.host.is_some() || cli.on.is_some() {
+        for (name, value) in [("MARCOT_HOST", cli.host), ("MARCOT_ON", cli.on.map(|on| on.to_string()))] {
+            // SAFETY: there is no other thread yet.
+            unsafe { std::env::set_var(name, value.unwrap_or_default()) };
+        }
     }
     let out = Output::new(cli.json);
     let runs_command = cli.verb.runs_command();

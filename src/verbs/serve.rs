@@ -44,6 +44,9 @@ pub struct Serve {
     /// secret:SOURCE[@HOST], or all
     #[arg(long, requires = "listen")]
     grant: Vec<Grant>,
+    /// Serve one sandbox: end when it is removed or none comes, and stop it when told to end
+    #[arg(long)]
+    sole: bool,
     /// Use TLS with this certificate chain
     #[arg(long, value_name = "FILE", requires_all = ["tls_key", "listen"])]
     tls_cert: Option<PathBuf>,
@@ -101,6 +104,8 @@ impl Serve {
                 calls: self.max_calls,
                 rate: self.max_rate,
             },
+            on: marcot::On::from_env()?,
+            sole: self.sole,
         };
         let (announce, announced) = tokio::sync::oneshot::channel();
         let server =

@@ -84,6 +84,9 @@ fn settings(user: Option<&str>) -> Result<Vec<(&'static str, String)>> {
     let mut proxy = vec!["env".into(), format!("MARCOT_HOME={}", text(&identity.home)?)];
     proxy
         .push(format!("MARCOT_HOST={}", std::env::var("MARCOT_HOST").unwrap_or_default().replace('%', "%%")));
+    for name in ["MARCOT_ON", "KUBECONFIG", "MARCOT_KUBERNETES_CONTEXT", "MARCOT_KUBERNETES_NAMESPACE"] {
+        proxy.extend(std::env::var(name).map(|value| format!("{name}={}", value.replace('%', "%%"))));
+    }
     proxy.extend([text(&std::env::current_exe()?)?, "ssh".into(), "--stdio".into()]);
     Ok(vec![
         ("ProxyCommand", format!("{} '%n'", shell_words(&proxy))),

@@ -98,6 +98,11 @@ impl Engine {
         })
     }
 
+    /// Fails unless this hold of this home goes on.
+    pub fn require_hold(&self, id: &str) -> Result<()> {
+        self.find_hold(id).map(drop)
+    }
+
     fn new_hold(&self, id: &str, lingers: bool) -> io::Result<Grip> {
         fs_err::create_dir_all(self.holds())?;
         for left in fs_err::read_dir(self.holds())?.flatten() {

@@ -10,9 +10,12 @@ use serde::de::DeserializeOwned;
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 
+use crate::On;
+#[cfg(feature = "cloud")]
+use crate::fleet::Fleet;
 use crate::remote::Remote;
 
-/// Drives the sandboxes of one home, here or on a server. It is cheap to clone, and is used inside a tokio runtime.
+/// Drives the sandboxes of one home, here, on a server or in a cloud. It is cheap to clone, and is used inside a tokio runtime.
 #[derive(Clone)]
 pub struct Client(Way);
 
@@ -20,16 +23,41 @@ pub struct Client(Way);
 enum Way {
     Local(Engine),
     Remote(Arc<Remote>),
+    #[cfg(feature = "cloud")]
+    Fleet(Fleet),
 }
 
 impl Client {
-    /// Drives the server that `MARCOT_HOST` names, with `MARCOT_TOKEN`. Without one it uses `MARCOT_HOME`, or
-    /// else `marcot` in the XDG data directory.
+    /// Drives the server that `MARCOT_HOST` names, with `MARCOT_TOKEN`, or the place that `MARCOT_ON` names.
+    /// Without either it uses `MARCOT_HOME`, or else `marcot` in the XDG data directory.
     pub fn from_env() -> Result<Client> {
-        match std::env::var("MARCOT_HOST").ok().filter(|host| !host.is_empty()) {
-            Some(host) => Client::remote(&host, &std::env::var("MARCOT_TOKEN").unwrap_or_default()),
-            None => Client::with_home(marcot_engine::default_home()?),
+        match (std::env::var("MARCOT_HOST").ok().filter(|host| !host.is_empty()), On::from_env()?) {
+            (Some(_), Some(_)) => Err(Error::invalid("MARCOT_HOST and MARCOT_ON are both set")
+                .hint("unset one, or choose with --host or --on")),
+            (Some(host), None) => Client::remote(&host, &std::env::var("MARCOT_TOKEN").unwrap_or_default()),
+            (None, Some(on)) => Client::on(on, marcot_engine::default_home()?),
+            (None, None) => Client::with_home(marcot_engine::default_home()?),
         }
+    }
+
+    /// Launches a marcot there for each sandbox. It connects at the first call.
+    ///
+    /// Images, imported files and the history that it has read are kept in a store of their own below `home`.
+    #[cfg(feature = "cloud")]
+    pub fn on(on: On, home: impl AsRef<Path>) -> Result<Client> {
+        Ok(Client(Way::Fleet(Fleet::new(on, home.as_ref())?)))
+    }
+
+    /// Fails, since this build lacks the feature `cloud`.
+    #[cfg(not(feature = "cloud"))]
+    pub fn on(on: On, _home: impl AsRef<Path>) -> Result<Client> {
+        let message = format!("this build of marcot cannot run sandboxes on {on}");
+        Err(Error::new(marcot_api::Code::Unsupported, message).hint("build it with the feature `cloud`"))
+    }
+
+    #[cfg(feature = "cloud")]
+    pub(crate) fn over(remote: Arc<Remote>) -> Client {
+        Client(Way::Remote(remote))
     }
 
     /// Drives the marcot that `marcot serve --listen` offers at this URL. It connects at the first call.
@@ -39,9 +67,9 @@ impl Client {
         Ok(Client(Way::Remote(Remote::new(url, token)?.into())))
     }
 
-    /// Whether its sandboxes are on a server, whose files are not this program's.
+    /// Whether its sandboxes are on other hosts, whose files are not this program's.
     pub fn is_remote(&self) -> bool {
-        matches!(self.0, Way::Remote(_))
+        !matches!(self.0, Way::Local(_))
     }
 
     /// A client for requests that others have written. They get nothing of the host but what is granted, and may
@@ -50,6 +78,8 @@ impl Client {
         match &self.0 {
             Way::Local(engine) => Ok(Client(Way::Local(engine.restricted(grants.into_iter().collect())))),
             Way::Remote(_) => Err(Error::invalid("a remote client has the grants that its server gives it")),
+            #[cfg(feature = "cloud")]
+            Way::Fleet(fleet) => Ok(Client(Way::Fleet(fleet.restricted(grants.into_iter().collect())))),
         }
     }
 
@@ -73,6 +103,8 @@ impl Client {
         let task = match &self.0 {
             Way::Local(engine) => tokio::spawn(engine.clone().serve(request, io)),
             Way::Remote(remote) => tokio::spawn(remote.clone().perform(request, io)),
+            #[cfg(feature = "cloud")]
+            Way::Fleet(fleet) => tokio::spawn(fleet.clone().perform(request, io)),
         };
         Call { caller, task, outcome: None, reply: PhantomData }
     }

@@ -19,6 +19,9 @@
 
 mod client;
 mod copy;
+#[cfg(feature = "cloud")]
+mod fleet;
+mod on;
 mod remote;
 #[warn(missing_docs)]
 mod sandbox;
@@ -30,6 +33,7 @@ pub use marcot_api::{Error, Result};
 #[doc(hidden)]
 pub use marcot_engine::default_home;
 pub use marcot_engine::{Grant, run_internal, use_program};
+pub use on::On;
 #[doc(hidden)]
 pub use remote::message;
 pub use sandbox::{Builder, Feed, Holder, Job, Output, Sandbox};

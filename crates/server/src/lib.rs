@@ -9,6 +9,7 @@ mod openapi;
 mod service;
 mod session;
 mod socket;
+mod sole;
 mod token;
 
 use std::path::PathBuf;
@@ -16,7 +17,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use marcot::api::{Backend, Options};
-use marcot::{Client, Grant, Result};
+use marcot::{Client, Grant, On, Result};
 use serde::Serialize;
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -49,6 +50,10 @@ pub struct Config {
     /// For E2B and MCP. Choosing it grants it.
     pub default_image: Option<String>,
     pub limits: Limits,
+    /// Where its sandboxes are, if not in the home.
+    pub on: Option<On>,
+    /// It was launched for one sandbox, and they end together.
+    pub sole: bool,
 }
 
 /// Where the server can be reached.
@@ -76,6 +81,7 @@ async fn run(mut config: Config, announce: impl FnOnce(Ready)) -> Result<()> {
     let client = Client::with_home(&config.home)?;
     // This also makes the home, and shows at once if it cannot be used.
     client.send(marcot::api::ListTags {}).await?;
+    let client = config.on.map_or(Ok(client), |on| Client::on(on, &config.home))?;
     let service = Arc::new(Service::new(client.restricted([Grant::All])?, &config));
     let (mut ready, mut tasks) = (Ready::default(), tokio::task::JoinSet::new());
 
@@ -96,11 +102,15 @@ async fn run(mut config: Config, announce: impl FnOnce(Ready)) -> Result<()> {
     }
     announce(ready);
 
-    tokio::select! {
-        _ = term.recv() => {}
-        _ = int.recv() => {}
-    }
+    let is_vacant = tokio::select! {
+        _ = term.recv() => false,
+        _ = int.recv() => false,
+        () = sole::vacant(&client, &service.gate), if config.sole => true,
+    };
     tasks.shutdown().await;
     let _ = tokio::time::timeout(GRACE, service.gate.drained()).await;
+    if config.sole && !is_vacant {
+        return Err(sole::leave(&client).await);
+    }
     Ok(())
 }

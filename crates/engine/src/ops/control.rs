@@ -28,9 +28,9 @@ pub(super) enum Asked {
     AtRest(Box<Sandbox>, Lock),
 }
 
-fn has_label(sandbox: &Sandbox, filter: &str) -> bool {
+fn has_label(sandbox: &SandboxInfo, filter: &str) -> bool {
     let (key, value) = filter.split_once('=').map_or((filter, None), |(key, value)| (key, Some(value)));
-    sandbox.record.options.labels.get(key).is_some_and(|found| value.is_none_or(|value| value == found))
+    sandbox.labels.get(key).is_some_and(|found| value.is_none_or(|value| value == found))
 }
 
 impl Engine {
@@ -78,15 +78,20 @@ impl Engine {
         self.ask(name, request, events).await
     }
 
+    /// Whether `ls` shows a sandbox.
+    pub fn lists(request: &List, sandbox: &SandboxInfo) -> bool {
+        let state = sandbox.state;
+        let by_state = request
+            .state
+            .map_or(request.all || !matches!(state, State::Stopped | State::Crashed), |it| it == state);
+        by_state && request.labels.iter().all(|filter| has_label(sandbox, filter))
+    }
+
     pub(super) fn list(&self, request: &List) -> Result<Sandboxes> {
-        let shown = |sandbox: &&Sandbox| {
-            let state = sandbox.record.state;
-            let by_state = request
-                .state
-                .map_or(request.all || !matches!(state, State::Stopped | State::Crashed), |it| it == state);
-            by_state && request.labels.iter().all(|filter| has_label(sandbox, filter))
-        };
-        Ok(Sandboxes { sandboxes: self.sandboxes()?.iter().filter(shown).map(Sandbox::info).collect() })
+        let all = self.sandboxes()?;
+        Ok(Sandboxes {
+            sandboxes: all.iter().map(Sandbox::info).filter(|it| Engine::lists(request, it)).collect(),
+        })
     }
 
     pub(super) async fn start(

@@ -110,7 +110,7 @@ pub(crate) fn root_of(batch: &Batch, image: Hash) -> Result<(Image, TreeId)> {
     root(batch, &image).map(|tree| (image, tree))
 }
 
-fn with_default_backend(mut options: Options) -> Result<Options> {
+pub(super) fn with_default_backend(mut options: Options) -> Result<Options> {
     options.remote = options.remote.as_deref().map(super::remotes::anchored).transpose()?;
     if let (None, Some(name)) =
         (options.backend, std::env::var("MARCOT_BACKEND").ok().filter(|name| !name.is_empty()))
@@ -121,13 +121,8 @@ fn with_default_backend(mut options: Options) -> Result<Options> {
 }
 
 /// What a fork onto `backend` takes over from its parent's options.
-fn inherited(parent: &Record, backend: Option<Backend>) -> Options {
-    let mut options = Options {
-        backend: Some(parent.backend),
-        hostname: None,
-        ports: Vec::new(),
-        ..parent.options.clone()
-    };
+pub(super) fn inherited(parent: Options, backend: Option<Backend>) -> Options {
+    let mut options = Options { hostname: None, ports: Vec::new(), ..parent };
     if backend == Some(Backend::Namespace) {
         options.history = options.history.filter(|history| *history != History::Machine);
         options.on_idle = options.on_idle.filter(|action| *action != OnIdle::Suspend);
@@ -137,6 +132,25 @@ fn inherited(parent: &Record, backend: Option<Backend>) -> Options {
 }
 
 impl Engine {
+    /// The name of a new sandbox, which may have been given none.
+    pub fn new_name(given: Option<String>) -> Result<String> {
+        let name = given.unwrap_or_else(|| format!("box-{}", random_hex::<3>()));
+        check_name(&name).map(|()| name)
+    }
+
+    pub fn fork_names(request: &Fork) -> Result<Vec<String>> {
+        if request.count.is_some_and(|count| !(1..=MAX_FORKS).contains(&count)) {
+            return Err(Error::invalid(format!("--count is from 1 to {MAX_FORKS}")));
+        }
+        let stem = request.name.clone().unwrap_or_else(|| {
+            let parent = request.reference.split(['@', '~']).next().unwrap_or_default();
+            format!("{}-{}", parent.chars().take(100).collect::<String>(), random_hex::<2>())
+        });
+        Ok(request
+            .count
+            .map_or_else(|| vec![stem.clone()], |count| (1..=count).map(|k| format!("{stem}-{k}")).collect()))
+    }
+
     pub(super) async fn create(&self, request: Create, events: &Events) -> Result<SandboxInfo> {
         let mut tether = self.make(request, events).await?;
         tether.keep(false, events).await?;
@@ -148,8 +162,7 @@ impl Engine {
         let mut options = with_default_backend(request.options)?;
         crate::network::check_request(&options)?;
         spec::settle(&options)?;
-        let name = request.name.unwrap_or_else(|| format!("box-{}", random_hex::<3>()));
-        check_name(&name)?;
+        let name = Engine::new_name(request.name)?;
         let namesake = self.lookup(&name)?;
         let taken = namesake.is_some();
         if namesake.is_some_and(|it| !request.replace && !it.dir.is_abandoned()) {
@@ -203,17 +216,8 @@ impl Engine {
     }
 
     pub(super) async fn fork(&self, request: Fork, events: &Events) -> Result<Sandboxes> {
-        if request.count.is_some_and(|count| !(1..=MAX_FORKS).contains(&count)) {
-            return Err(Error::invalid(format!("--count is from 1 to {MAX_FORKS}")));
-        }
+        let names = Engine::fork_names(&request)?;
         crate::network::check_request(&request.options)?;
-        let stem = request.name.unwrap_or_else(|| {
-            let parent = request.reference.split(['@', '~']).next().unwrap_or_default();
-            format!("{}-{}", parent.chars().take(100).collect::<String>(), random_hex::<2>())
-        });
-        let names = request
-            .count
-            .map_or_else(|| vec![stem.clone()], |count| (1..=count).map(|k| format!("{stem}-{k}")).collect());
         for name in &names {
             // This also clears away a disposable sandbox whose supervisor has died.
             if self.lookup(name)?.is_some_and(|it| it.dir.is_abandoned()) {
@@ -299,7 +303,8 @@ impl Engine {
         let Parent { node, sandbox, stopped } = parent;
         require_runnable(node)?;
         self.require_free(node)?;
-        let base = sandbox.as_ref().map(|it| inherited(&it.record, options.backend)).unwrap_or_default();
+        let own = |it: &Sandbox| Options { backend: Some(it.record.backend), ..it.record.options.clone() };
+        let base = sandbox.as_ref().map(|it| inherited(own(it), options.backend)).unwrap_or_default();
         let (given, new_assets) = (options.secret_values.clone(), options.assets.clone());
         let options = with_default_backend(spec::overlay(base, options))?;
         // No inherited source is read for a caller who may not have it.

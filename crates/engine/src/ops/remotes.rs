@@ -1,8 +1,10 @@
 //! Shares history through remotes.
 
+mod abroad;
+
 use std::path::Path;
 
-use marcot_api::{BundleInfo, Error, Fetch, Push, Reporter, Result};
+use marcot_api::{BundleInfo, Error, Fetch, Push, Reporter, Result, TagInfo, Tags};
 use marcot_store::{Directory, Remote, Shelf};
 
 use crate::Engine;
@@ -36,15 +38,39 @@ fn bucket(url: &str) -> Result<Box<dyn Shelf>> {
         .hint("build it with the feature `s3`"))
 }
 
+fn shelf(remote: &str) -> Result<Box<dyn Shelf>> {
+    directory(remote)?.map_or_else(|| bucket(remote), |path| Ok(Box::new(Directory(path.into()))))
+}
+
 fn open(remote: &str, report: Reporter) -> Result<Remote> {
-    let shelf =
-        directory(remote)?.map_or_else(|| bucket(remote), |path| Ok(Box::new(Directory(path.into()))))?;
-    Ok(Remote::new(remote, shelf, report))
+    Ok(Remote::new(remote, shelf(remote)?, report))
 }
 
 impl Engine {
     pub(crate) fn push(&self, request: &Push, report: Reporter) -> Result<BundleInfo> {
+        // A sandbox's pushes take turns, so that the remote's name for it never goes back to an older head.
+        let mut turn = None;
+        if let [name] = &request.references[..]
+            && let Some(sandbox) = self.store()?.read(|catalog| catalog.sandbox(name))?
+            && let Ok(file) = std::fs::File::create(self.dir(&sandbox.id).join("push"))
+        {
+            turn.insert(file).lock()?;
+        }
         self.store()?.push(&open(&request.remote, report)?, request)
+    }
+
+    /// The tags that were pushed to a remote.
+    pub async fn remote_tags(&self, remote: String) -> Result<Tags> {
+        self.blocking(move |_| {
+            let (shelf, mut tags) = (shelf(&remote)?, Vec::new());
+            for name in shelf.list("tags", "")? {
+                let node = shelf.get(&format!("tags/{name}"), None)?.unwrap_or_default();
+                tags.push(TagInfo { name, node: String::from_utf8_lossy(&node).trim().into() });
+            }
+            tags.sort_by(|a, b| a.name.cmp(&b.name));
+            Ok(Tags { tags })
+        })
+        .await
     }
 
     pub(super) fn fetch(&self, request: &Fetch, events: &Events) -> Result<BundleInfo> {

@@ -12,7 +12,6 @@ const RETRY: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs
 const LAST_PUSH: Duration = Duration::from_secs(60);
 
 impl Supervisor {
-    /// Pushes take turns, so that the remote's name for the sandbox never goes back to an older head.
     async fn push_head(&self) -> Result<()> {
         let mut pushed = self.pushed.lock().await;
         let (name, head, remote) = {

@@ -2,7 +2,7 @@
 //! needs, and leaves it for the next call.
 
 mod context;
-mod dial;
+pub(crate) mod dial;
 mod files;
 pub mod message;
 
@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use futures_util::future::BoxFuture;
 use futures_util::{SinkExt, StreamExt};
 use marcot_api::{Code, Error, Event, Input, Request, Result, Started};
 use marcot_engine::Io;
@@ -29,15 +30,39 @@ const SILENCE: Duration = Duration::from_secs(90);
 /// Larger data is sent in pieces, so that no message passes the server's limit.
 const PIECE: usize = 256 << 10;
 
+type Dial = Box<dyn Fn() -> BoxFuture<'static, Result<Link>> + Send + Sync>;
+
 pub(crate) struct Remote {
-    address: Address,
+    /// For messages.
+    name: String,
+    dial: Dial,
     idle: Mutex<Vec<(Link, Instant)>>,
     calls: AtomicU64,
 }
 
 impl Remote {
     pub fn new(url: &str, token: &str) -> Result<Remote> {
-        Ok(Remote { address: Address::new(url, token)?, idle: Mutex::default(), calls: AtomicU64::new(0) })
+        let address = Arc::new(Address::new(url, token)?);
+        Ok(Remote::dialled_by(address.url.clone(), move || {
+            let address = address.clone();
+            async move { address.dial(None).await }
+        }))
+    }
+
+    pub fn dialled_by<F>(name: String, dial: impl Fn() -> F + Send + Sync + 'static) -> Remote
+    where
+        F: Future<Output = Result<Link>> + Send + 'static,
+    {
+        let dial: Dial = Box::new(move || Box::pin(dial()));
+        Remote { name, dial, idle: Mutex::default(), calls: AtomicU64::new(0) }
+    }
+
+    /// Makes sure that the next call finds a connection.
+    #[cfg(feature = "cloud")]
+    pub async fn connect(&self) -> Result<()> {
+        let link = self.link().await?;
+        self.idle.lock().expect("nothing panics with it").push((link, Instant::now()));
+        Ok(())
     }
 
     /// Makes the request mean on the server what it would mean here.
@@ -65,16 +90,16 @@ impl Remote {
         let kept = {
             let mut idle = self.idle.lock().expect("nothing panics with it");
             idle.retain(|(_, since)| since.elapsed() < KEPT);
-            std::iter::from_fn(|| idle.pop()).find(|(link, _)| link.is_quiet())
+            std::iter::from_fn(|| idle.pop()).find_map(|(mut link, _)| link.is_quiet().then_some(link))
         };
         match kept {
-            Some((link, _)) => Ok(link),
-            None => self.address.dial().await,
+            Some(link) => Ok(link),
+            None => (self.dial)().await,
         }
     }
 
     fn lost(&self, cause: impl std::fmt::Display) -> Error {
-        Error::new(Code::Interrupted, format!("lost the connection to {}: {cause}", self.address.url))
+        Error::new(Code::Interrupted, format!("lost the connection to {}: {cause}", self.name))
             .hint("sandboxes and their commands go on; `marcot jobs` and `marcot attach` find them again")
     }
 
@@ -124,7 +149,7 @@ impl Remote {
                     Ok(Down { error: Some(error), .. }) => return Ok(Err(error)),
                     Ok(Down { data, .. }) => return Ok(Ok(data.unwrap_or_default())),
                     Err(error) => {
-                        let message = format!("cannot understand {}: {error}", self.address.url);
+                        let message = format!("cannot understand {}: {error}", self.name);
                         return Err(Error::new(Code::Unsupported, message).hint("use its version of marcot"));
                     }
                 }
