@@ -57,16 +57,20 @@ pub struct Client {
 }
 
 impl Client {
-    /// With neither a `home` nor a `host`, the environment decides.
-    pub fn new(home: Option<&str>, host: Option<&str>, token: Option<&str>) -> Client {
-        let client = match (home, host, token) {
-            (None, None, None) => marcot::Client::from_env(),
-            (Some(home), None, None) => marcot::Client::with_home(home),
-            (None, Some(host), Some(token)) => marcot::Client::remote(host, token),
-            (None, Some(host), None) => {
+    /// With no `home`, `host` or `on`, the environment decides.
+    pub fn new(home: Option<&str>, host: Option<&str>, token: Option<&str>, on: Option<&str>) -> Client {
+        let in_cloud = |on: &str| {
+            marcot::Client::on(on.parse()?, home.map_or_else(marcot::default_home, |home| Ok(home.into()))?)
+        };
+        let client = match (home, host, token, on) {
+            (_, None, None, Some(on)) => in_cloud(on),
+            (None, None, None, None) => marcot::Client::from_env(),
+            (Some(home), None, None, None) => marcot::Client::with_home(home),
+            (None, Some(host), Some(token), None) => marcot::Client::remote(host, token),
+            (None, Some(host), None, None) => {
                 marcot::Client::remote(host, &std::env::var("MARCOT_TOKEN").unwrap_or_default())
             }
-            _ => Err(Error::invalid("give a client either a home, or a host with its token")),
+            _ => Err(Error::invalid("give a client either a host with its token, or else a home, `on`, or both")),
         };
         Client { client, hold: Arc::default() }
     }

@@ -5,7 +5,7 @@ import { native } from "./native.js";
 import { type Secret, reveal } from "./secret.js";
 import { MarcotError } from "./wire.js";
 
-/** With neither `home` nor `host`, a client follows MARCOT_HOST and MARCOT_TOKEN, or else MARCOT_HOME. */
+/** With no `home`, `host` or `on`, a client follows MARCOT_HOST or MARCOT_ON, or else MARCOT_HOME. */
 export interface ClientOptions extends Listeners {
   /** The directory that holds all state. */
   home?: string;
@@ -13,14 +13,16 @@ export interface ClientOptions extends Listeners {
   host?: string;
   /** That server's. Default: MARCOT_TOKEN. */
   token?: Secret | string;
+  /** Where a marcot is launched for each sandbox. */
+  on?: "kubernetes" | "lambda";
 }
 
 export class ClientBase implements AsyncDisposable {
   /** @internal */
   readonly session: Session;
 
-  constructor({ home, host, token, ...listeners }: ClientOptions = {}) {
-    this.session = new Session(new native.Client(home, host, typeof token === "object" ? reveal(token) : token), listeners);
+  constructor({ home, host, token, on, ...listeners }: ClientOptions = {}) {
+    this.session = new Session(new native.Client(home, host, typeof token === "object" ? reveal(token) : token, on), listeners);
   }
 
   /** Lets go of the sandboxes that it made and did not detach, which are then removed. */
@@ -36,7 +38,7 @@ export class ClientBase implements AsyncDisposable {
 const defaults = new Map<string, ClientBase>();
 
 export function defaultClient<C extends ClientBase>(kind: new () => C): C {
-  const key = JSON.stringify(["HOME", "HOST", "TOKEN"].map((name) => process.env[`MARCOT_${name}`]));
+  const key = JSON.stringify(["HOME", "HOST", "TOKEN", "ON"].map((name) => process.env[`MARCOT_${name}`]));
   if (!defaults.has(key)) defaults.set(key, new kind());
   return defaults.get(key) as C;
 }

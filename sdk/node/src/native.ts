@@ -19,7 +19,7 @@ export interface NativeClient {
 }
 
 interface Native {
-  Client: new (home?: string, host?: string, token?: string) => NativeClient;
+  Client: new (home?: string, host?: string, token?: string, on?: string) => NativeClient;
   useProgram(path: string): void;
 }
 

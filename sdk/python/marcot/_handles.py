@@ -27,25 +27,27 @@ class _Client:
         home: str | os.PathLike[str] | None = None,
         host: str | None = None,
         token: Secret | str | None = None,
+        on: Literal["kubernetes", "lambda"] | None = None,
         on_progress: Callable[[types.Progress], object] | None = None,
         on_output: Callable[[bytes], object] | None = None,
     ) -> None:
-        """With neither `home` nor `host`, it follows MARCOT_HOST and MARCOT_TOKEN, or else MARCOT_HOME.
+        """With no `home`, `host` or `on`, it follows MARCOT_HOST or MARCOT_ON, or else MARCOT_HOME.
 
         Args:
             home: The directory that holds all state.
             host: The URL of a `marcot serve`.
             token: That server's. Default: MARCOT_TOKEN.
+            on: Where a marcot is launched for each sandbox.
             on_progress: Hears how far pulls and copies have come.
             on_output: Hears what builds and set-up commands print.
         """
         token = token._reveal() if isinstance(token, Secret) else token
-        native = _native.Client(None if home is None else os.fspath(home), host, token)
+        native = _native.Client(None if home is None else os.fspath(home), host, token, on)
         self._session = Session(native, on_progress, on_output)
 
     @classmethod
     def _default(cls) -> Self:
-        key = (cls, *(os.environ.get(f"MARCOT_{name}") for name in ("HOME", "HOST", "TOKEN")))
+        key = (cls, *(os.environ.get(f"MARCOT_{name}") for name in ("HOME", "HOST", "TOKEN", "ON")))
         client: Self = _defaults.get(key) or _defaults.setdefault(key, cls())
         return client
 

@@ -19,9 +19,9 @@ struct Client(marcot_bridge::Client);
 #[pymethods]
 impl Client {
     #[new]
-    #[pyo3(signature = (home, host, token))]
-    fn new(home: Option<&str>, host: Option<&str>, token: Option<&str>) -> Client {
-        Client(marcot_bridge::Client::new(home, host, token))
+    #[pyo3(signature = (home, host, token, on))]
+    fn new(home: Option<&str>, host: Option<&str>, token: Option<&str>, on: Option<&str>) -> Client {
+        Client(marcot_bridge::Client::new(home, host, token, on))
     }
 
     fn start(&self, operation: String, arguments: String) -> Call {
