@@ -4,6 +4,7 @@ mod command;
 mod disk;
 mod files;
 mod image;
+mod long;
 mod nodes;
 mod plain;
 pub mod process;
@@ -210,9 +211,7 @@ pub fn main(modules: &[&'static [Case]]) -> ExitCode {
                     if remote { "_remote" } else { "" },
                     case.name
                 );
-                // `make test-long` runs those of `vm_remote` and `vm::agents`.
-                let ignored =
-                    (needs_root && !is_root) || ((remote || module == "agents") && mode == Mode::Vm);
+                let ignored = (needs_root && !is_root) || long::is_long(mode, remote, module);
                 trials.push(Trial::test(name, move || run(case, mode, remote)).with_ignored_flag(ignored));
             }
         }

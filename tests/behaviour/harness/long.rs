@@ -1,0 +1,8 @@
+//! The tests that take too long for CI. They are listed as ignored, and `make test-long` runs them.
+
+use super::Mode;
+
+pub fn is_long(mode: Mode, remote: bool, module: &str) -> bool {
+    let on_vm = mode == Mode::Vm && (remote || module == "agents");
+    on_vm || module == "ordeals::soak"
+}
