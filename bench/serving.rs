@@ -130,7 +130,8 @@ pub fn load(rig: &Rig) {
         names
     });
     let quiet = || {
-        std::thread::sleep(Duration::from_secs(2));
+        // A server closes the catalog after 10 idle seconds.
+        std::thread::sleep(Duration::from_secs(12));
         server.descriptors()
     };
     let (before, client) = (quiet(), server.client());

@@ -131,6 +131,8 @@ fn space(space: &Space) -> String {
         row("sandboxes", layers, "writable layers and logs".into()),
         row("caches", space.caches, "what `marcot gc --caches` can free".into()),
         row("kernels", space.kernels, String::new()),
+        row("volumes", space.volumes, String::new()),
+        row("models", space.models, String::new()),
         row("total", space.total, format!("{} free on the disk", space.free)),
     ];
     let mut text = table(["PART", "SIZE", "HOLDS"], rows);

@@ -29,7 +29,7 @@ fn host(sb: &Sandbox) -> String {
 /// One of OpenSSH's programs, with the entry that marcot prints.
 fn open_ssh(t: &World, program: &str) -> Cmd {
     t.write("config", t.marcot("ssh --config").ok());
-    t.host(program, "-F config")
+    t.host(program, "-F config").env("MARCOT_TOKEN", TOKEN)
 }
 
 fn sftp(t: &World, destination: &str, batch: &str) -> Cmd {

@@ -26,6 +26,7 @@ fn shell(t: &World, options: &str, script: &str) -> Cmd {
 fn a_volume_outlives_its_sandboxes_and_has_one_writer(t: &World) {
     let name = volume(t, "");
     let (writing, reading) = (format!("-v {name}:/data"), format!("-v {name}:/data:ro"));
+    assert!(t.marcot("df").data::<Space>().volumes.0 > 0);
     let inspect = || t.marcot(["volume", "inspect", &name]).data::<VolumeInfo>();
     assert_eq!(shell(t, &writing, "ls -A /data; echo first > /data/file").ok(), "");
 

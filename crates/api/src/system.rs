@@ -95,6 +95,8 @@ pub struct Space {
     /// What can be made again from the store.
     pub caches: Size,
     pub kernels: Size,
+    pub volumes: Size,
+    pub models: Size,
     pub free: Size,
     pub images: u64,
     pub nodes: u64,

@@ -26,12 +26,13 @@ impl Engine {
         }
         let (images, nodes) =
             store.read(|catalog| Ok((catalog.images()?.len() as u64, catalog.node_count()?)))?;
-        let (store, caches, kernels) =
-            (store.size()?, self.home.cache().size(), tree_size(&self.home.kernels()));
-        let total = Size(store + caches + kernels + sandboxes.iter().map(|it| it.layer.0).sum::<u64>());
-        let (store, caches, kernels, free) =
-            (Size(store), Size(caches), Size(kernels), Size(self.free_space()?));
-        Ok(Space { total, store, caches, kernels, free, images, nodes, sandboxes })
+        let (store, caches) = (Size(store.size()?), Size(self.home.cache().size()));
+        let [kernels, volumes, models] =
+            ["kernels", "volumes", "models"].map(|dir| Size(tree_size(&self.home.root.join(dir))));
+        let parts = [store, caches, kernels, volumes, models].into_iter();
+        let total = Size(parts.chain(sandboxes.iter().map(|it| it.layer)).map(|size| size.0).sum());
+        let free = Size(self.free_space()?);
+        Ok(Space { total, store, caches, kernels, volumes, models, free, images, nodes, sandboxes })
     }
 
     /// Frees all that can be freed. What needs no space to be freed goes first.

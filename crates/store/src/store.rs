@@ -5,6 +5,7 @@ use std::num::NonZeroUsize;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant};
 
 use fs_err::File;
 use fs_err::os::unix::fs::FileExt;
@@ -41,6 +42,8 @@ pub(crate) struct Shared {
     pub records: Records,
     objects: Cache<Object>,
     pub pages: Cache<Page>,
+    /// When [`Store::rest_after`] is due.
+    rests_at: Mutex<Option<Instant>>,
 }
 
 impl Store {
@@ -54,6 +57,7 @@ impl Store {
             records: Records::default(),
             objects: Cache::new(OBJECT_CACHE),
             pages: Cache::new(PAGE_CACHE),
+            rests_at: Mutex::default(),
         }));
         let boot = fs_err::read("/proc/sys/kernel/random/boot_id")?;
         let same_boot = || fs_err::read(dir.join("boot")).is_ok_and(|seen| seen == boot);
@@ -228,6 +232,31 @@ impl Store {
         // SAFETY: it only returns to the kernel pages that are free, which glibc would otherwise keep.
         unsafe {
             libc::malloc_trim(0);
+        }
+    }
+
+    /// Gives back all descriptors and caches after `quiet`, unless it is called again before. SQLite keeps the
+    /// descriptor of a closed connection for as long as the process has another, so none is spared.
+    pub fn rest_after(&self, quiet: Duration) {
+        if locked(&self.0.rests_at).replace(Instant::now() + quiet).is_some() {
+            return;
+        }
+        let store = self.clone();
+        let waiter = std::thread::Builder::new().spawn(move || {
+            loop {
+                let mut due = locked(&store.0.rests_at);
+                let Some(left) = due.and_then(|due| due.checked_duration_since(Instant::now())) else {
+                    *due = None;
+                    break;
+                };
+                drop(due);
+                std::thread::sleep(left);
+            }
+            locked(&store.0.connections).clear();
+            store.trim();
+        });
+        if waiter.is_err() {
+            *locked(&self.0.rests_at) = None;
         }
     }
 

@@ -6,11 +6,12 @@ use super::command::Words;
 use super::{Cmd, Mode, Running, World};
 
 pub const TOKEN: &str = "a-token-for-tests";
+pub const CLIENT_HOME: &str = ".client";
 
-/// The modules whose tests run again through `--host`. Those of `ssh` need a home on the client, for its key.
+/// The modules whose tests run again through `--host`.
 const MODULES: &str = "\
-    basics branches capture cli copy crashes exec files history images jobs lifecycle limits logs \
-    machines models projects quarantine reading repos storage terminal transfer";
+    basics branches building capture cli copy crashes exec files history images jobs lifecycle limits logs \
+    machines models mounts network projects quarantine reading repos secrets ssh storage terminal transfer volumes";
 
 /// Those of their tests that make sense only on the host itself.
 const LOCAL: &[&str] = &[
@@ -42,9 +43,9 @@ impl Server {
         Server { url: process.stdout().lines().next().unwrap().into(), process }
     }
 
-    /// The CLI with no home of its own to fall back on.
+    /// The CLI with a home of its own, which is only for the key of `marcot ssh`.
     pub fn marcot(&self, t: &World, words: impl Words) -> Cmd {
-        let marcot = t.local_marcot(words).env("MARCOT_HOME", "/dev/null/none");
+        let marcot = t.local_marcot(words).env("MARCOT_HOME", t.dir.join(CLIENT_HOME));
         marcot.env("MARCOT_HOST", &self.url).env("MARCOT_TOKEN", TOKEN)
     }
 

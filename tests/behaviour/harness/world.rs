@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::{fs, io};
 
 use super::command::{Transcript, Words};
+use super::server::CLIENT_HOME;
 use super::{BUSYBOX, Backend, Cmd, Code, Done, Error, Mode, Sandbox, Sandboxes, Server, plain, shared};
 
 pub struct World {
@@ -57,10 +58,15 @@ impl World {
     /// Leaves the run's home for a new one at this place in the test's directory.
     pub fn use_own_home(&self, name: &str) {
         self.home.replace(self.dir.join(name));
-        self.server.take();
+        self.end_server();
         if self.is_vm() {
             self.install_kernel();
         }
+    }
+
+    /// The next command starts another, in the namespaces that the test is then in.
+    pub fn end_server(&self) {
+        self.server.take();
     }
 
     pub fn kernel_package(&self) -> &'static Path {
@@ -205,7 +211,8 @@ impl World {
         if self.home().starts_with(&self.dir) {
             super::eventually("no sandbox is left on disk", || self.sandbox_dirs().is_empty());
         }
-        self.server.take();
+        self.end_server();
+        assert!(!self.dir.join(CLIENT_HOME).join("store").exists(), "the client did not use its server");
         remove_tree(&self.dir).unwrap();
     }
 }

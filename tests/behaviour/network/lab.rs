@@ -40,6 +40,7 @@ impl<'a> Lab<'a> {
         let namespaces =
             ["net", "mnt"].map(|kind| File::open(format!("/proc/thread-self/ns/{kind}")).unwrap());
         let lab = Lab { world, servers: Vec::new(), outside: (namespaces, std::env::current_dir().unwrap()) };
+        world.end_server();
         unshare(UnshareFlags::NEWNET | UnshareFlags::NEWNS);
         world.write("resolv.conf", format!("nameserver {STUB}\noptions edns0 trust-ad\nsearch .\n"));
         world.write("hosts", format!("127.0.0.1 localhost\n{OTHER} listed.test\n"));
@@ -111,6 +112,7 @@ impl<'a> Lab<'a> {
 impl Drop for Lab<'_> {
     fn drop(&mut self) {
         self.servers.clear();
+        self.world.end_server();
         // Threads that were started meanwhile share this one's root.
         unshare(UnshareFlags::FS);
         for namespace in &self.outside.0 {

@@ -1,20 +1,16 @@
 //! What lies under a writable layer: the full directory of one tree and at most one delta, from the cache.
 
-use std::collections::BTreeSet;
 use std::io;
 use std::path::Path;
-use std::sync::mpsc::{SyncSender, sync_channel};
 
-use marcot_api::{Error, Event, Progress, Reporter, Result};
-use marcot_capture::Writer;
-use marcot_protocol::edit::{Edit, Sink};
+use marcot_api::{Event, Progress, Reporter, Result};
 use marcot_store::{Totals, TreeId};
 use rustix::fs::CWD;
 
 use super::files::open_dir;
 use super::ids::Ids;
 use super::index;
-use super::translate::ToHost;
+use super::unpack::{ENTRY_BYTES, unpack};
 use crate::Host;
 use crate::cache::Entry;
 
@@ -24,13 +20,8 @@ pub const FILES: &str = "files";
 pub(super) const CANDIDATES: usize = 16;
 /// An image lies on the directory of another if that leaves at most one part in this many to write.
 pub(super) const CLOSE_ENOUGH: u64 = 3;
-/// What an entry takes on disk, roughly, besides its content.
-const ENTRY_BYTES: u64 = 2048;
 /// Work that is over at once shows no progress.
 const PROGRESS_FROM: u64 = 16 << 20;
-/// The reading thread hands over this much at a time, and runs this many parcels ahead.
-const PARCEL_BYTES: u64 = 1 << 20;
-const PARCELS: usize = 8;
 
 pub struct Lower {
     /// The tree of the full directory.
@@ -106,7 +97,7 @@ impl Directories<'_> {
         Ok(Lower { base, tree, entries })
     }
 
-    /// Writes `tree` into a cache entry, while another thread reads it from the store. Returns its size.
+    /// Writes `tree` into a cache entry. Returns its size.
     fn fill(&self, dir: &Path, tree: TreeId) -> Result<u64> {
         let store = &self.host.store;
         let total = weight(store.totals(tree)?);
@@ -118,80 +109,16 @@ impl Directories<'_> {
         };
         fs_err::create_dir(dir.join(FILES))?;
         let root = open_dir(CWD, dir.join(FILES)).map_err(io::Error::from)?;
-        let mut writer = ToHost { ids: self.ids, sink: Writer::new(root.try_clone()?) };
-        let (mut linked, mut done) = (BTreeSet::new(), 0);
-
-        let filled = std::thread::scope(|scope| {
-            let (to, parcels) = sync_channel(PARCELS);
-            let reader = scope.spawn(move || {
-                let mut packer = Packer { to, parcel: Parcel::default() };
-                store.send(None, tree, &mut packer)?;
-                Ok::<_, Error>(packer.hand_over()?)
-            });
-            for parcel in parcels {
-                for piece in parcel.pieces {
-                    match piece {
-                        Piece::Edit(edit) => {
-                            if let Edit::Link { to, .. } = &edit {
-                                linked.insert(to.clone());
-                            }
-                            writer.edit(edit)?;
-                        }
-                        Piece::Data(range) => writer.data(&parcel.data[range])?,
-                    }
-                }
-                done += parcel.weight;
-                progress(done, false);
-            }
-            reader.join().map_err(|_| Error::internal("reading a tree panicked"))??;
-            Ok::<_, Error>(writer.sink.finish()?)
+        let mut done = 0;
+        let filled = unpack(store, tree, self.ids, &root, |weight| {
+            done += weight;
+            progress(done, false);
         });
         progress(done, true);
-        filled.map_err(|error| error.context("cannot unpack the guest's files"))?;
+        let linked = filled.map_err(|error| error.context("cannot unpack the guest's files"))?;
         if self.ids.privileged {
             index::note_links(dir, &root, linked)?;
         }
         Ok(done)
-    }
-}
-
-enum Piece {
-    Edit(Edit),
-    Data(std::ops::Range<usize>),
-}
-
-#[derive(Default)]
-struct Parcel {
-    pieces: Vec<Piece>,
-    data: Vec<u8>,
-    weight: u64,
-}
-
-struct Packer {
-    to: SyncSender<Parcel>,
-    parcel: Parcel,
-}
-
-impl Packer {
-    fn add(&mut self, piece: Piece, weight: u64) -> io::Result<()> {
-        self.parcel.pieces.push(piece);
-        self.parcel.weight += weight;
-        if self.parcel.weight >= PARCEL_BYTES { self.hand_over() } else { Ok(()) }
-    }
-
-    fn hand_over(&mut self) -> io::Result<()> {
-        self.to.send(std::mem::take(&mut self.parcel)).map_err(|_| io::ErrorKind::BrokenPipe.into())
-    }
-}
-
-impl Sink for Packer {
-    fn edit(&mut self, edit: Edit) -> io::Result<()> {
-        self.add(Piece::Edit(edit), ENTRY_BYTES)
-    }
-
-    fn data(&mut self, data: &[u8]) -> io::Result<()> {
-        let start = self.parcel.data.len();
-        self.parcel.data.extend_from_slice(data);
-        self.add(Piece::Data(start..self.parcel.data.len()), data.len() as u64)
     }
 }

@@ -20,6 +20,7 @@ mod seccomp;
 #[cfg(test)]
 mod tests;
 mod translate;
+mod unpack;
 mod userns;
 
 use std::hash::{BuildHasher, RandomState};

@@ -5,6 +5,7 @@ mod needs;
 mod spool;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use marcot_api::{Options, Request, Result, Started};
 use marcot_image::Fence;
@@ -15,6 +16,9 @@ pub(crate) use self::grants::Grants;
 pub use self::spool::STREAM;
 use self::spool::Spool;
 use crate::{Engine, Io};
+
+/// A server that has had no call for so long lets go of what a busy time made it hold.
+const QUIET: Duration = Duration::from_secs(10);
 
 impl Engine {
     /// The same home, for a caller who gets nothing of the host but what is granted.
@@ -30,10 +34,13 @@ impl Engine {
         let refused =
             |error: marcot_api::Error| if runs_command { error.started(Started::No) } else { error };
         needs::of_request(&self, &request).and_then(|needs| grants.cover(needs)).map_err(refused)?;
-        match Spool::for_request(&self, &mut request)? {
+        let store = self.store.clone();
+        let reply = match Spool::for_request(&self, &mut request)? {
             Some(spool) => spool.perform(self, request, io).await,
             None => self.perform(request, io).await,
-        }
+        };
+        store.get().inspect(|store| store.rest_after(QUIET));
+        reply
     }
 
     /// For the settings that a new sandbox ends up with, inherited ones and defaults included.
