@@ -2,7 +2,7 @@
 
 use super::Mode;
 
-pub fn is_long(mode: Mode, remote: bool, module: &str) -> bool {
+pub fn is_long(mode: Mode, remote: bool, module: &str, test: &str) -> bool {
     let on_vm = mode == Mode::Vm && (remote || module == "agents");
-    on_vm || module == "ordeals::soak"
+    on_vm || test.starts_with("long_")
 }

@@ -211,7 +211,7 @@ pub fn main(modules: &[&'static [Case]]) -> ExitCode {
                     if remote { "_remote" } else { "" },
                     case.name
                 );
-                let ignored = (needs_root && !is_root) || long::is_long(mode, remote, module);
+                let ignored = (needs_root && !is_root) || long::is_long(mode, remote, module, case.name);
                 trials.push(Trial::test(name, move || run(case, mode, remote)).with_ignored_flag(ignored));
             }
         }
