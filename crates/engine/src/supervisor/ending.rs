@@ -55,6 +55,9 @@ struct Rest {
 impl Supervisor {
     pub(super) async fn pause(&self) -> Result<SandboxInfo> {
         if self.state() != State::Paused {
+            self.sandbox().allow(Trigger::Pause)?;
+            // A guest that is frozen while it is being stopped would never get its signal.
+            let _turn = self.ending.lock().await;
             let _between_captures = self.timeline.lock().await;
             let state = self.sandbox().allow(Trigger::Pause)?;
             if state != self.state() {
