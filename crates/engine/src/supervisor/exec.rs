@@ -16,7 +16,6 @@ use marcot_protocol::{Cause, Outcome, Request};
 use super::Supervisor;
 use super::ending::Ending;
 use super::job::{Job, MAX_RUNNING, Reader, cut_off};
-use super::ledger::Entry;
 use super::timeline::{Depth, Note, Timeline};
 use crate::io::{Io, caller_left};
 use crate::random_hex;
@@ -121,14 +120,7 @@ impl Supervisor {
         });
         self.usable()?;
         let mut timeline = self.timeline.lock().await;
-        if let Some(job) = self.jobs.get(&id) {
-            if job.digest != digest {
-                return Err(Error::new(
-                    Code::Conflict,
-                    format!("job {id} is another command: {}", shell_words(&job.command)),
-                )
-                .hint("choose a new id"));
-            }
+        if let Some(job) = self.jobs.earlier(&id, digest.as_deref())? {
             return Ok((Reader::new(job, 0), false));
         }
         self.usable()?;
@@ -159,18 +151,12 @@ impl Supervisor {
             ..Job::new(id.clone(), words)
         });
         let guest = self.machine()?;
-        if job.durable {
-            self.jobs.note(&job.entry()).map_err(|error| error.context("cannot note the job's id"))?;
-        }
+        self.jobs.note_start(&job)?;
         timeline.untouched = false;
         let output = self
             .connect_job(&job, guest.agent().open(&Request::Spawn(spawn)).await)
             .await
-            .inspect_err(|error| {
-                if job.durable && error.started == Some(Started::No) {
-                    let _ = self.jobs.note(&Entry { void: true, ..job.entry() });
-                }
-            })?;
+            .inspect_err(|error| self.jobs.note_failure(&job, error))?;
         let reader = Reader::new(job.clone(), 0);
         self.log.event(LifecycleKind::JobStarted, format!("{id}: {}", shell_words(&job.command)));
         if let Role::Main { .. } = role {
@@ -334,8 +320,8 @@ impl Supervisor {
         }
         job.progress.send_modify(|progress| progress.ended = Some((Timestamp::now(), outcome)));
         self.presence.touch();
-        if job.durable && self.jobs.is_current(&job) && !*self.ended.borrow() {
-            let _ = self.jobs.note(&job.entry());
+        if !*self.ended.borrow() {
+            self.jobs.note_end(&job);
         }
         self.jobs.prune();
         if charge.role == (Role::Main { remove: true }) && exit_code.is_some() {

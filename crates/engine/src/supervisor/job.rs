@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use jiff::SignedDuration;
 use marcot_api::{
-    Code, Error, Event, ExecResult, JobInfo, JobList, JobState, Result, Span, Started, Timestamp,
+    Code, Error, Event, ExecResult, JobInfo, JobList, JobState, Result, Span, Started, Timestamp, shell_words,
 };
 use marcot_protocol::mux::Sender;
 use tokio::sync::watch;
@@ -189,6 +189,18 @@ impl Jobs {
         kept.or_else(|| locked(&self.ledger).find(id).map(Job::recalled))
     }
 
+    /// The job that has this id already, which must be the same command.
+    pub fn earlier(&self, id: &str, digest: Option<&str>) -> Result<Option<Arc<Job>>> {
+        match self.get(id) {
+            Some(job) if job.digest.as_deref() != digest => Err(Error::new(
+                Code::Conflict,
+                format!("job {id} is another command: {}", shell_words(&job.command)),
+            )
+            .hint("choose a new id")),
+            found => Ok(found),
+        }
+    }
+
     pub fn require(&self, id: &str) -> Result<Arc<Job>> {
         self.get(id).ok_or_else(|| {
             Error::new(Code::NotFound, format!("there is no job {id}")).hint("`marcot jobs` lists them")
@@ -221,6 +233,25 @@ impl Jobs {
 
     pub fn note(&self, entry: &Entry) -> Result<()> {
         Ok(locked(&self.ledger).append(entry)?)
+    }
+
+    /// Takes the job's id. It comes before the guest hears of the job, so that no crash lets it run twice.
+    pub fn note_start(&self, job: &Job) -> Result<()> {
+        let noted = if job.durable { self.note(&job.entry()) } else { Ok(()) };
+        noted.map_err(|error| error.context("cannot note the job's id"))
+    }
+
+    /// Frees the job's id, if it is certain that the job did not start.
+    pub fn note_failure(&self, job: &Job, error: &Error) {
+        if job.durable && error.started == Some(Started::No) {
+            let _ = self.note(&Entry { void: true, ..job.entry() });
+        }
+    }
+
+    pub fn note_end(&self, job: &Arc<Job>) {
+        if job.durable && self.is_current(job) {
+            let _ = self.note(&job.entry());
+        }
     }
 
     pub fn forget(&self, job: &Arc<Job>) {

@@ -10,6 +10,7 @@ const CAPACITY: usize = 4 << 20;
 /// What holding a piece costs besides its bytes.
 const OVERHEAD: usize = 96;
 
+#[derive(Clone)]
 struct Piece {
     offset: u64,
     stream: Stdio,
@@ -22,7 +23,7 @@ impl Piece {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Output {
     pieces: VecDeque<Piece>,
     held: usize,
