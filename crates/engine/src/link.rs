@@ -278,6 +278,16 @@ impl Engine {
         Session::start(name, connection, order, io.input).await?.finish(&io.events).await
     }
 
+    /// As [`Engine::order`], but it wakes no sandbox.
+    pub(crate) async fn order_live(&self, name: &str, order: Order, events: &Events) -> Result<Value> {
+        match self.approach(name).await? {
+            Approach::Live(connection) => {
+                Session::start(name, connection, order, Io::step(events).input).await?.finish(events).await
+            }
+            Approach::Held(sandbox, _) => Err(lifecycle::refusal(name, sandbox.record.state)),
+        }
+    }
+
     /// As [`Engine::order`], but a stopped sandbox is started for the order alone, and stays stopped.
     pub(crate) async fn visit(&self, name: &str, order: Order, io: Io) -> Result<Value> {
         let connection = match self.approach(name).await? {

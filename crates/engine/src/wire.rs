@@ -8,9 +8,10 @@ use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use bytes::{Buf, BufMut, Bytes};
-use marcot_api::{Event, Exec, Input, Request, Result, Update};
+use marcot_api::{Command, Event, Exec, Input, Request, Result, Update};
 use marcot_secrets::Resolved;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -32,6 +33,13 @@ pub(crate) enum Order {
         exec: Exec,
         remove: bool,
     },
+    /// Starts the command of `supervise`, or else that of `run`, unless it runs, or has ended and is not wanted `anew`.
+    EnsureMain {
+        command: Option<Command>,
+        anew: bool,
+    },
+    /// Fails if the sandbox is unhealthy.
+    Probe(Probe),
     /// Makes the head hold all that is in the guest, for a fork; replies with its id.
     Capture {
         machine: bool,
@@ -53,6 +61,14 @@ pub(crate) enum Order {
     },
     /// In place of `Boot`: starts a stopped guest for this one order, which nobody else can reach.
     Visit(Box<Order>),
+}
+
+/// A health check.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Probe {
+    pub line: Option<String>,
+    pub port: Option<u16>,
+    pub limit: Duration,
 }
 
 #[derive(Serialize, Deserialize)]

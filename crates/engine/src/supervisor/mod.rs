@@ -8,6 +8,7 @@ mod files;
 mod guest;
 mod guest_calls;
 mod head_start;
+mod health;
 mod holdings;
 mod input;
 mod job;

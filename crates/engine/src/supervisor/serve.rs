@@ -77,12 +77,17 @@ impl Supervisor {
         use Request as R;
         let only_looks = matches!(
             order,
-            Order::Api(R::Stats(_) | R::Wait(_) | R::Jobs(_) | R::ListPorts(_)) | Order::OpenConnections
+            Order::Api(R::Stats(_) | R::Wait(_) | R::Jobs(_) | R::ListPorts(_))
+                | Order::OpenConnections
+                | Order::EnsureMain { .. }
+                | Order::Probe(_)
         );
         let _present = (!only_looks).then(|| self.presence.enter());
         let request = match order {
             Order::Api(request) => request,
-            Order::Main { exec, remove } => return json(self.exec(exec, Role::Main { remove }, io).await),
+            Order::Main { exec, remove } => return json(self.run_main(exec, remove, io).await),
+            Order::EnsureMain { command, anew } => return json(self.ensure_main(command, anew, io).await),
+            Order::Probe(probe) => return json(self.probe(probe).await),
             Order::Capture { machine } => return json(self.capture_for_fork(machine).await),
             Order::Evidence => return json(self.capture_evidence().await),
             Order::OpenConnections => return json(Ok(self.network.gateway.open_connections())),

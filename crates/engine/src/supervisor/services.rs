@@ -136,7 +136,7 @@ impl Supervisor {
     }
 
     /// The checks are no jobs, and so make no nodes. `said` gets the last words of the command.
-    async fn is_ready(&self, service: &Service, id: &str, said: &mut Vec<u8>) -> Result<bool> {
+    pub(super) async fn is_ready(&self, service: &Service, id: &str, said: &mut Vec<u8>) -> Result<bool> {
         if let Some(port) = service.port
             && self.ask::<()>(&Request::Connect { address: None, port }).await.is_err()
         {

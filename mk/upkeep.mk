@@ -1,0 +1,3 @@
+# `supervise` and `upgrade`.
+
+TEST_PACKAGES += systemd
