@@ -171,6 +171,8 @@ impl Drop for Reader {
 pub(super) struct Jobs {
     table: Mutex<HashMap<String, Arc<Job>>>,
     ledger: Mutex<Ledger>,
+    /// The id that is in the ledger while the guest has yet to answer. It is no job so far, and no lost one.
+    starting: Mutex<Option<String>>,
 }
 
 impl Jobs {
@@ -181,10 +183,13 @@ impl Jobs {
         };
         let (ledger, entries) = Ledger::open(sandbox.dir.join("jobs.jsonl"), recent);
         let table = entries.into_iter().map(|entry| (entry.info.id.clone(), Job::recalled(entry))).collect();
-        Jobs { table: Mutex::new(table), ledger: Mutex::new(ledger) }
+        Jobs { table: Mutex::new(table), ledger: Mutex::new(ledger), starting: Mutex::default() }
     }
 
     pub fn get(&self, id: &str) -> Option<Arc<Job>> {
+        if locked(&self.starting).as_deref() == Some(id) {
+            return None;
+        }
         let kept = locked(&self.table).get(id).cloned();
         kept.or_else(|| locked(&self.ledger).find(id).map(Job::recalled))
     }
@@ -224,6 +229,7 @@ impl Jobs {
 
     pub fn insert(&self, job: Arc<Job>) {
         locked(&self.table).insert(job.id.clone(), job);
+        locked(&self.starting).take();
     }
 
     /// Whether no restore has brought back another job under this one's id.
@@ -237,12 +243,16 @@ impl Jobs {
 
     /// Takes the job's id. It comes before the guest hears of the job, so that no crash lets it run twice.
     pub fn note_start(&self, job: &Job) -> Result<()> {
-        let noted = if job.durable { self.note(&job.entry()) } else { Ok(()) };
-        noted.map_err(|error| error.context("cannot note the job's id"))
+        if job.durable {
+            self.note(&job.entry()).map_err(|error| error.context("cannot note the job's id"))?;
+            *locked(&self.starting) = Some(job.id.clone());
+        }
+        Ok(())
     }
 
     /// Frees the job's id, if it is certain that the job did not start.
     pub fn note_failure(&self, job: &Job, error: &Error) {
+        locked(&self.starting).take();
         if job.durable && error.started == Some(Started::No) {
             let _ = self.note(&Entry { void: true, ..job.entry() });
         }
