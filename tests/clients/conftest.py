@@ -27,6 +27,18 @@ TOKEN = "e2b_" + "0123456789abcdef" * 3
 PATIENCE = 300
 
 
+def eventually(what, holds):
+    deadline = time.monotonic() + PATIENCE
+    while not (value := holds()):
+        assert time.monotonic() < deadline, f"waited in vain until {what}"
+        time.sleep(0.3)
+    return value
+
+
+def fails(error, code, *named):
+    assert error["code"] == code and all(part in error["message"] for part in named), error
+
+
 class Home:
     """A MARCOT_HOME, and the CLI on it."""
 
@@ -67,6 +79,33 @@ class Home:
         """Removes every sandbox."""
         for name in self.run("ls", "-aq").stdout.split():
             self.run("rm", "-f", name, check=False)
+
+
+class Abroad:
+    """The CLI on a home, with the `env` that names a place for `--on`."""
+
+    def __init__(self, directory, env):
+        self.home, self.env = Home(directory / "home"), env
+
+    def run(self, *words, env=None, home=None, **options):
+        return (home or self.home).run(*words, backend=None, env=self.env | (env or {}), **options)
+
+    def data(self, *words, **options):
+        return json.loads(self.run("--json", *words, **options).stdout)["data"]
+
+    def error(self, *words, **options):
+        return json.loads(self.run("--json", *words, check=False, **options).stdout)["error"]
+
+    def sh(self, sandbox, script, **options):
+        return self.run("exec", sandbox, "--", "sh", "-ec", script, **options).stdout
+
+    def spawn(self, *words, env=None):
+        pipe, env = subprocess.PIPE, self.home.env(None, **self.env | (env or {}))
+        return subprocess.Popen([BINARY, *words], env=env, stdin=pipe, stdout=pipe, stderr=pipe, text=True)
+
+    def clear(self):
+        for name in self.run("ls", "-aq").stdout.split():
+            self.run("rm", "-f", name)
 
 
 class Server:
