@@ -134,8 +134,26 @@ impl Verb {
         let bill = match self {
             Verb::Cloud(verb) => return verb.run(&on_lambda(out)?).await,
             Verb::Cost(CostVerb::Report { names }) => on_lambda(out)?.ask(api::ReportCost { names }).await?,
-            Verb::Cost(CostVerb::Estimate { running, suspended, suspensions, count, size, architecture, region, image }) => {
-                let plan = api::EstimateCost { running, suspended, suspensions, count, size, architecture, region, image };
+            Verb::Cost(CostVerb::Estimate {
+                running,
+                suspended,
+                suspensions,
+                count,
+                size,
+                architecture,
+                region,
+                image,
+            }) => {
+                let plan = api::EstimateCost {
+                    running,
+                    suspended,
+                    suspensions,
+                    count,
+                    size,
+                    architecture,
+                    region,
+                    image,
+                };
                 Session::open(out)?.ask(plan).await?
             }
         };
@@ -148,19 +166,33 @@ impl Verb {
 impl CloudVerb {
     async fn run(self, session: &Session<'_>) -> Result<Status> {
         match self {
-            CloudVerb::Build { size } => session.print(api::CloudBuild { size }, |it| name_only(&it.name, it)).await,
+            CloudVerb::Build { size } => {
+                session.print(api::CloudBuild { size }, |it| name_only(&it.name, it)).await
+            }
             CloudVerb::Ls { all } => session.print(api::CloudList { all }, show_inventory).await,
-            CloudVerb::Suspend(it) => session.each(it.names, |name| api::CloudSuspend { name }, name_only).await,
-            CloudVerb::Resume(it) => session.each(it.names, |name| api::CloudResume { name }, name_only).await,
-            CloudVerb::Terminate(it) => session.each(it.names, |name| api::CloudTerminate { name }, name_only).await,
-            CloudVerb::Keep { name } => session.tell(api::CloudKeep { name }, |_| "No command runs there".into()).await,
+            CloudVerb::Suspend(it) => {
+                session.each(it.names, |name| api::CloudSuspend { name }, name_only).await
+            }
+            CloudVerb::Resume(it) => {
+                session.each(it.names, |name| api::CloudResume { name }, name_only).await
+            }
+            CloudVerb::Terminate(it) => {
+                session.each(it.names, |name| api::CloudTerminate { name }, name_only).await
+            }
+            CloudVerb::Keep { name } => {
+                session.tell(api::CloudKeep { name }, |_| "No command runs there".into()).await
+            }
             CloudVerb::Clean { all, dry_run } => {
                 let cleaned = session.ask(api::CloudClean { all, dry_run }).await?;
-                let row = |fate: &str, it: &CloudResource| [fate.into(), it.kind.clone(), line(&it.name), line(&it.reason)];
-                let removed = cleaned.removed.iter().map(|it| row(if dry_run { "to remove" } else { "removed" }, it));
+                let row = |fate: &str, it: &CloudResource| {
+                    [fate.into(), it.kind.clone(), line(&it.name), line(&it.reason)]
+                };
+                let removed =
+                    cleaned.removed.iter().map(|it| row(if dry_run { "to remove" } else { "removed" }, it));
                 let rows = removed.chain(cleaned.left.iter().map(|it| row("left", it)));
                 session.out.reply(&cleaned, |_| table(["FATE", "KIND", "NAME", "WHY"], rows));
-                let error = Error::new(Code::Network, format!("{} failed", count(cleaned.failures, "removal")));
+                let error =
+                    Error::new(Code::Network, format!("{} failed", count(cleaned.failures, "removal")));
                 Ok(verdict(session.out, (cleaned.failures > 0).then(|| error.hint("run it again"))))
             }
         }
@@ -169,10 +201,17 @@ impl CloudVerb {
 
 fn show_inventory(all: &api::CloudInventory) -> String {
     let microvm = |it: &Microvm| {
-        [line(&it.id), or_dash(it.sandbox.as_ref().map(line)), line(&it.state), line(&it.image), ago(it.started)]
+        [
+            line(&it.id),
+            or_dash(it.sandbox.as_ref().map(line)),
+            line(&it.state),
+            line(&it.image),
+            ago(it.started),
+        ]
     };
     let images = all.images.iter().map(|it| [line(&it.name), line(&it.state), ago(it.created)]);
-    let microvms = table(["MICROVM", "SANDBOX", "STATE", "IMAGE", "STARTED"], all.microvms.iter().map(microvm));
+    let microvms =
+        table(["MICROVM", "SANDBOX", "STATE", "IMAGE", "STARTED"], all.microvms.iter().map(microvm));
     format!("{microvms}\n{}", table(["IMAGE", "STATE", "CREATED"], images))
 }
 

@@ -22,7 +22,6 @@ mod hostile_input;
 mod images;
 mod jobs;
 mod kubernetes;
-mod lambda;
 mod language_models;
 mod lifecycle;
 mod limits;
@@ -66,7 +65,6 @@ fn main() -> std::process::ExitCode {
         images::CASES,
         jobs::CASES,
         kubernetes::CASES,
-        lambda::CASES,
         language_models::CASES,
         lifecycle::CASES,
         limits::CASES,

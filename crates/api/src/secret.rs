@@ -87,7 +87,9 @@ impl FromStr for SecretSource {
             ("bedrock", Some((region, profile))) if is_region(region) => {
                 Ok(SecretSource::Bedrock { region: region.into(), profile: Some(profile.into()) })
             }
-            ("bedrock", _) if is_region(rest) => Ok(SecretSource::Bedrock { region: rest.into(), profile: None }),
+            ("bedrock", _) if is_region(rest) => {
+                Ok(SecretSource::Bedrock { region: rest.into(), profile: None })
+            }
             _ => Err(Error::invalid("its source is not valid").hint(
                 "a source says where the value is, and is not the value: env:NAME, file:PATH, \
                  dotenv:PATH#KEY, vault:PATH#KEY, helper:PROGRAM, bedrock:REGION[#PROFILE] or given",
@@ -106,7 +108,9 @@ impl fmt::Display for SecretSource {
             SecretSource::Vault { path, key } => write!(f, "vault:{path}#{key}"),
             SecretSource::Helper(program) => write!(f, "helper:{}", program.display()),
             SecretSource::Bedrock { region, profile: None } => write!(f, "bedrock:{region}"),
-            SecretSource::Bedrock { region, profile: Some(profile) } => write!(f, "bedrock:{region}#{profile}"),
+            SecretSource::Bedrock { region, profile: Some(profile) } => {
+                write!(f, "bedrock:{region}#{profile}")
+            }
         }
     }
 }

@@ -70,7 +70,9 @@ impl Client {
             (None, Some(host), None, None) => {
                 marcot::Client::remote(host, &std::env::var("MARCOT_TOKEN").unwrap_or_default())
             }
-            _ => Err(Error::invalid("give a client either a host with its token, or else a home, `on`, or both")),
+            _ => Err(Error::invalid(
+                "give a client either a host with its token, or else a home, `on`, or both",
+            )),
         };
         Client { client, hold: Arc::default() }
     }

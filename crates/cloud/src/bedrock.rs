@@ -23,12 +23,19 @@ const LIFETIME: Duration = Duration::from_secs(12 * 3600);
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
 
 /// A token for a region. `env` is that of whoever named the secret, which need not be this process's.
-pub async fn bedrock_token(region: &str, profile: Option<&str>, env: &BTreeMap<String, String>) -> Result<String> {
+pub async fn bedrock_token(
+    region: &str,
+    profile: Option<&str>,
+    env: &BTreeMap<String, String>,
+) -> Result<String> {
     let variable = |name: &str| env.get(name).filter(|value| !value.is_empty());
     let place = Region::new(region.to_owned());
-    let keys = variable("AWS_ACCESS_KEY_ID").zip(variable("AWS_SECRET_ACCESS_KEY")).filter(|_| profile.is_none());
+    let keys =
+        variable("AWS_ACCESS_KEY_ID").zip(variable("AWS_SECRET_ACCESS_KEY")).filter(|_| profile.is_none());
     let credentials = match (keys, profile.or(variable("AWS_PROFILE").map(String::as_str))) {
-        (Some((id, key)), _) => Ok(Credentials::new(id, key, variable("AWS_SESSION_TOKEN").cloned(), None, "env")),
+        (Some((id, key)), _) => {
+            Ok(Credentials::new(id, key, variable("AWS_SESSION_TOKEN").cloned(), None, "env"))
+        }
         (None, Some(profile)) => {
             let config = ProviderConfig::without_region().with_region(Some(place));
             let provider = ProfileFileCredentialsProvider::builder().configure(&config).profile_name(profile);
@@ -36,7 +43,8 @@ pub async fn bedrock_token(region: &str, profile: Option<&str>, env: &BTreeMap<S
         }
         (None, None) => {
             let config = aws_config::defaults(BehaviorVersion::latest()).region(place).load().await;
-            let provider = config.credentials_provider().ok_or_else(|| Error::internal("no provider of credentials"))?;
+            let provider =
+                config.credentials_provider().ok_or_else(|| Error::internal("no provider of credentials"))?;
             provider.provide_credentials().await
         }
     };
@@ -49,12 +57,15 @@ fn mint(credentials: Credentials, region: &str) -> Result<String> {
     let identity = credentials.into();
     let params = SigningParams::builder().identity(&identity).region(region).name("bedrock");
     let params = params.time(SystemTime::now()).settings(settings).build().map_err(Error::internal)?.into();
-    let request = SignableRequest::new("POST", format!("https://{REQUEST}"), std::iter::empty(), SignableBody::empty());
+    let request =
+        SignableRequest::new("POST", format!("https://{REQUEST}"), std::iter::empty(), SignableBody::empty());
     let signed = sign(request.map_err(Error::internal)?, &params).map_err(Error::internal)?;
     let mut query = signed.output().params().to_vec();
     // As AWS's own generator has them.
     query.sort_by_key(|(name, _)| *name == "X-Amz-Signature");
-    let query: String =
-        query.iter().map(|(name, value)| format!("&{name}={}", utf8_percent_encode(value, ESCAPED))).collect();
+    let query: String = query
+        .iter()
+        .map(|(name, value)| format!("&{name}={}", utf8_percent_encode(value, ESCAPED)))
+        .collect();
     Ok(format!("bedrock-api-key-{}", STANDARD.encode(format!("{REQUEST}{query}&Version=1"))))
 }

@@ -80,7 +80,8 @@ impl Rates {
     /// For how long this much money runs a machine. None if that has no price.
     pub fn time_for(&self, money: Money, machine: &Machine) -> Option<Duration> {
         let part = |item, quantity: Decimal| self.price(item, &machine.architecture)?.checked_mul(quantity);
-        let (cpu, memory) = (part(Item::Cpu, machine.size.cpus())?, part(Item::Memory, machine.size.gigabytes())?);
+        let (cpu, memory) =
+            (part(Item::Cpu, machine.size.cpus())?, part(Item::Memory, machine.size.gigabytes())?);
         let seconds = money.0.max(Decimal::ZERO).checked_div(cpu.saturating_add(memory));
         Some(Duration::from_secs(seconds.and_then(|it| it.floor().to_u64()).unwrap_or(u64::MAX)))
     }
@@ -123,7 +124,10 @@ impl<'a> Tally<'a> {
             Use::Launch | Use::Resumption => vec![(Item::SnapshotRead, gigabytes)],
             Use::Suspension => vec![(Item::SnapshotWrite, gigabytes)],
             Use::Running(time) => {
-                vec![(Item::Cpu, machine.size.cpus() * seconds(time)), (Item::Memory, gigabytes * seconds(time))]
+                vec![
+                    (Item::Cpu, machine.size.cpus() * seconds(time)),
+                    (Item::Memory, gigabytes * seconds(time)),
+                ]
             }
             Use::Stored(time) => {
                 let hours = (seconds(time.max(LEAST_STORAGE)) / Decimal::from(3600)).round_dp(6);
@@ -132,11 +136,13 @@ impl<'a> Tally<'a> {
             Use::Build => vec![(Item::Build, Decimal::ONE)],
         };
         for (item, each) in quantities.into_iter().filter(|(_, each)| times > 0 && !each.is_zero()) {
-            let ((name, unit), quantity) = (item.name_and_unit(), each.saturating_mul(times.into()).normalize());
+            let ((name, unit), quantity) =
+                (item.name_and_unit(), each.saturating_mul(times.into()).normalize());
             let price = self.rates.price(item, &machine.architecture);
             let amount = price.map(|price| Money(price.saturating_mul(quantity).normalize()));
             let is_alike = |it: &&mut CostItem| {
-                (&*it.subject, &*it.item, it.basis, it.amount.is_some()) == (subject, name, basis, price.is_some())
+                (&*it.subject, &*it.item, it.basis, it.amount.is_some())
+                    == (subject, name, basis, price.is_some())
             };
             match self.items.iter_mut().find(is_alike) {
                 Some(known) => {
@@ -169,7 +175,8 @@ impl<'a> Tally<'a> {
         let lower_bound = !warnings.is_empty();
         let age = (now.to_zoned(TimeZone::UTC).date() - *date).get_days();
         if age > FRESH_DAYS {
-            warnings.push(format!("the rates are from {date}, {age} days ago; MARCOT_RATES can name newer ones"));
+            warnings
+                .push(format!("the rates are from {date}, {age} days ago; MARCOT_RATES can name newer ones"));
         }
         let is_known = self.items.is_empty() || self.items.iter().any(|it| it.amount.is_some());
         let (total, region, rates_date) = (is_known.then(|| self.sum()), region.into(), date.to_string());
@@ -191,8 +198,10 @@ pub fn architecture(name: Option<&str>) -> String {
 }
 
 pub fn estimate(request: &EstimateCost, rates: &Rates, now: Timestamp) -> Result<Bill> {
-    let machine =
-        Machine { size: Baseline::of(request.size)?, architecture: architecture(request.architecture.as_deref()) };
+    let machine = Machine {
+        size: Baseline::of(request.size)?,
+        architecture: architecture(request.architecture.as_deref()),
+    };
     let suspended = request.suspended.unwrap_or_default().0;
     let suspensions = u64::from(request.suspensions.unwrap_or((!suspended.is_zero()).into()));
     if suspensions == 0 && !suspended.is_zero() {

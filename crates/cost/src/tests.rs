@@ -63,7 +63,8 @@ fn old_rates_warn() {
 #[test]
 fn the_largest_plan_does_not_overflow() {
     let (most, long) = (Some(u32::MAX), span("36500d"));
-    let plan = EstimateCost { count: most, suspensions: most, running: long, suspended: long, ..Default::default() };
+    let plan =
+        EstimateCost { count: most, suspensions: most, running: long, suspended: long, ..Default::default() };
     assert!(priced(plan).total.unwrap() > "1000000000000000".parse().unwrap());
 }
 

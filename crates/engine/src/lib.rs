@@ -4,6 +4,7 @@
 //! the store, and pass on the rest. `supervisor` runs in a process of its own for each live sandbox.
 
 mod bootstrap;
+mod finding;
 mod graft;
 mod hold;
 mod home;
@@ -11,6 +12,8 @@ mod io;
 mod lifecycle;
 mod link;
 mod logbook;
+#[cfg(test)]
+mod models;
 mod mounts;
 mod network;
 mod ops;

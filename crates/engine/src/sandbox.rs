@@ -15,6 +15,7 @@ use marcot_store::{Catalog, Node, NodeId, SandboxRow, TreeId};
 use serde::{Deserialize, Serialize};
 
 use crate::Engine;
+use crate::finding::{self, Attempt, Registry};
 use crate::lifecycle::{self, Trigger};
 
 /// How long a supervisor that has finished may take to let go of its lock.
@@ -150,14 +151,6 @@ impl Sandbox {
     pub fn allow(&self, trigger: Trigger) -> Result<State> {
         lifecycle::allow(&self.name, self.record.state, trigger)
     }
-
-    /// Takes note that no supervisor is there.
-    fn orphan(&mut self) {
-        if let Some(state) = lifecycle::next(self.record.state, Trigger::Died) {
-            (self.record.state, self.record.pid) = (state, None);
-            self.record.reason = Some("its supervisor died".into());
-        }
-    }
 }
 
 /// A sandbox's directory.
@@ -215,11 +208,11 @@ impl Dir {
 }
 
 /// A sandbox as one who wants to change it finds it.
-pub(crate) enum Found {
+pub(crate) enum Found<L = Lock> {
     /// A supervisor has it.
     Live(Sandbox),
     /// Nobody had it, and now the finder does.
-    Held(Sandbox, Lock),
+    Held(Sandbox, L),
 }
 
 fn no_such_sandbox(name: &str) -> Error {
@@ -252,26 +245,8 @@ impl Engine {
     }
 
     /// The sandbox as it really is. A disposable one whose supervisor has died is removed on the way.
-    pub(crate) fn observe(&self, mut sandbox: Sandbox) -> Result<Option<Sandbox>> {
-        let is_disposable = |sandbox: &Sandbox| sandbox.record.disposable || sandbox.dir.is_abandoned();
-        let wants_supervisor =
-            |sandbox: &Sandbox| lifecycle::is_live(sandbox.record.state) || is_disposable(sandbox);
-        while wants_supervisor(&sandbox) && !sandbox.dir.is_locked() {
-            // Its supervisor may have ended in good order since the record was read.
-            let Some(mut again) = self.stored(&sandbox.id)? else { return Ok(None) };
-            if again.record.since != sandbox.record.since {
-                sandbox = again;
-            } else if is_disposable(&again) {
-                if let Some(lock) = again.dir.try_lock()? {
-                    self.erase(&again, &lock, false)?;
-                }
-                return Ok(None);
-            } else {
-                again.orphan();
-                return Ok(Some(again));
-            }
-        }
-        Ok(Some(sandbox))
+    pub(crate) fn observe(&self, sandbox: Sandbox) -> Result<Option<Sandbox>> {
+        finding::observe(self, sandbox)
     }
 
     pub(crate) fn lookup(&self, name: &str) -> Result<Option<Sandbox>> {
@@ -294,19 +269,11 @@ impl Engine {
     pub(crate) async fn claim(&self, name: &str) -> Result<Found> {
         let mut patience = Patience::new(name);
         loop {
-            let sandbox = self.sandbox(name)?;
-            if lifecycle::is_live(sandbox.record.state) {
-                return Ok(Found::Live(sandbox));
+            match finding::attempt(self, self.sandbox(name)?)? {
+                Attempt::Found(found) => return Ok(found),
+                Attempt::Gone => return Err(no_such_sandbox(name)),
+                Attempt::Busy => patience.wait().await?,
             }
-            if let Some(lock) = sandbox.dir.try_lock()? {
-                let Some(mut sandbox) = self.stored(&sandbox.id)? else {
-                    sandbox.dir.remove(&lock)?;
-                    return Err(no_such_sandbox(name));
-                };
-                sandbox.orphan();
-                return Ok(Found::Held(sandbox, lock));
-            }
-            patience.wait().await?;
         }
     }
 
@@ -320,6 +287,34 @@ impl Engine {
         }
         sandbox.dir.remove(lock)?;
         forgotten.or_else(|_| forget())
+    }
+}
+
+impl Registry for Engine {
+    type Lock = Lock;
+
+    fn reread(&self, sandbox: &Sandbox) -> Result<Option<Sandbox>> {
+        self.stored(&sandbox.id)
+    }
+
+    fn is_abandoned(&self, sandbox: &Sandbox) -> bool {
+        sandbox.dir.is_abandoned()
+    }
+
+    fn is_locked(&self, sandbox: &Sandbox) -> Result<bool> {
+        Ok(sandbox.dir.is_locked())
+    }
+
+    fn try_lock(&self, sandbox: &Sandbox) -> Result<Option<Lock>> {
+        sandbox.dir.try_lock()
+    }
+
+    fn discard(&self, sandbox: &Sandbox, lock: Lock) -> Result<()> {
+        self.erase(sandbox, &lock, false)
+    }
+
+    fn tidy(&self, sandbox: &Sandbox, lock: Lock) -> Result<()> {
+        sandbox.dir.remove(&lock)
     }
 }
 

@@ -132,8 +132,10 @@ pub(crate) fn require_memory(options: &Options, what: &str) -> Result<()> {
 pub(crate) fn settle(options: &Options) -> Result<(Backend, History)> {
     // The image of a MicroVM sets this. It is the client and the platform that hold a sandbox there to its cost.
     if options.max_cost.is_some_and(|it| !it.0.is_zero()) && std::env::var_os("MARCOT_METERED").is_none() {
-        return Err(Error::invalid("--max-cost is for sandboxes with `--on lambda`, and nothing is priced here")
-            .hint("--max-duration limits the time"));
+        return Err(Error::invalid(
+            "--max-cost is for sandboxes with `--on lambda`, and nothing is priced here",
+        )
+        .hint("--max-duration limits the time"));
     }
     let backend = options.backend.unwrap_or_default();
     let history = match options.history {

@@ -9,7 +9,7 @@ mod dns;
 mod flow;
 mod gateway;
 mod inbound;
-mod inspect;
+pub mod inspect;
 mod intercept;
 mod link;
 pub mod members;
@@ -38,7 +38,7 @@ pub use gateway::{Connections, Gateway};
 pub use intercept::{Duplex, Intercepted, Interceptor, RequestLog};
 pub use link::{Link, MTU};
 pub use members::Membership;
-pub use policy::{Policy, needed_rules, opens_host_network};
+pub use policy::{Claim, Policy, needed_rules, opens_host_network};
 pub use proxy::Proxy;
 use tokio::io::unix::AsyncFd;
 

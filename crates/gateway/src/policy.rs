@@ -31,7 +31,7 @@ pub(crate) enum Place {
 
 /// Whom the guest's own bytes say that it is talking to.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Claim {
+pub enum Claim {
     /// It has not yet spoken.
     Pending,
     /// In SNI or `Host`.

@@ -1,6 +1,8 @@
 //! Undoes whatever compression a stream has. Its first bytes decide, since media types and file names lie.
 
+use std::cell::Cell;
 use std::io::{self, BufReader, Read};
+use std::rc::Rc;
 
 use flate2::bufread::MultiGzDecoder;
 use liblzma::bufread::XzDecoder;
@@ -9,6 +11,10 @@ use marcot_api::{Code, Error, Result};
 
 /// Twice what `xz -9` needs. zstd's default limit is the same.
 const MAX_XZ_MEMORY: u64 = 128 << 20;
+/// A stream may unpack to this many times what has been read of it, and `SLACK` more. Real layers reach about
+/// ten, and zeros 1,000 with gzip.
+const MAX_RATIO: u64 = 256;
+const SLACK: u64 = 1 << 30;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Compression {
@@ -42,7 +48,9 @@ pub fn decompress<'a>(mut input: impl Read + 'a) -> Result<Box<dyn Read + 'a>> {
     let mut start = Vec::new();
     input.by_ref().take(Compression::MAGIC).read_to_end(&mut start)?;
     let compression = Compression::of(&start)?;
-    let input = BufReader::with_capacity(1 << 16, Marked(io::Cursor::new(start).chain(input), Error::from));
+    let allowance = Rc::new(Cell::new(SLACK));
+    let input = Earning(io::Cursor::new(start).chain(input), allowance.clone());
+    let input = BufReader::with_capacity(1 << 16, Marked(input, Error::from));
     let decoder: Box<dyn Read> = match compression {
         Compression::None => return Ok(Box::new(input)),
         Compression::Gzip => Box::new(MultiGzDecoder::new(input)),
@@ -52,12 +60,38 @@ pub fn decompress<'a>(mut input: impl Read + 'a) -> Result<Box<dyn Read + 'a>> {
             Box::new(XzDecoder::new_stream(input, stream))
         }
     };
-    Ok(Box::new(Marked(decoder, |error| {
+    Ok(Box::new(Marked(Spending(decoder, allowance), |error| {
         error.downcast().unwrap_or_else(|error| {
             let how = if error.kind() == io::ErrorKind::UnexpectedEof { "cut off" } else { "damaged" };
             Error::new(Code::Corrupt, format!("the compressed data is {how} ({error})"))
         })
     })))
+}
+
+/// Packed bytes, which add to how much may be unpacked.
+struct Earning<R>(R, Rc<Cell<u64>>);
+
+impl<R: Read> Read for Earning<R> {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        let length = self.0.read(into)?;
+        self.1.update(|allowance| allowance.saturating_add(length as u64 * MAX_RATIO));
+        Ok(length)
+    }
+}
+
+/// Plain bytes, which use that up.
+struct Spending<R>(R, Rc<Cell<u64>>);
+
+impl<R: Read> Read for Spending<R> {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        let length = self.0.read(into)?;
+        self.1.set(self.1.get().checked_sub(length as u64).ok_or_else(|| {
+            Error::new(Code::LimitExceeded, format!("it unpacks to more than {MAX_RATIO} times its size")).hint(
+                "if you trust it, give it uncompressed; `skopeo copy --dest-decompress` unpacks an image's layers",
+            )
+        })?);
+        Ok(length)
+    }
 }
 
 /// Turns a reader's errors into ours, which pass through a decoder unchanged.

@@ -119,11 +119,16 @@ impl Profile {
     /// The options that make it use Bedrock, in `REGION[#PROFILE]`.
     fn through_bedrock(&self, place: &str) -> Result<Options> {
         let Some(Bedrock { credential, hosts, env }) = &self.bedrock else {
-            return Err(Error::invalid(format!("the profile of {} does not say how it uses Bedrock", self.program))
-                .hint("add a section `bedrock`, as docs/agents.md shows"));
+            return Err(Error::invalid(format!(
+                "the profile of {} does not say how it uses Bedrock",
+                self.program
+            ))
+            .hint("add a section `bedrock`, as docs/agents.md shows"));
         };
         let Ok(source @ SecretSource::Bedrock { region, .. }) = &format!("bedrock:{place}").parse() else {
-            return Err(Error::invalid("--bedrock is REGION[#PROFILE]").hint("for example: --bedrock us-east-1"));
+            return Err(
+                Error::invalid("--bedrock is REGION[#PROFILE]").hint("for example: --bedrock us-east-1")
+            );
         };
         let fill = |text: &String| text.replace("{region}", region);
         let hosts: Vec<_> = hosts.iter().map(fill).collect();
@@ -201,11 +206,18 @@ impl Profile {
 }
 
 impl Agent {
-    fn create(profile: &Profile, project: Project, bedrock: Option<&str>, link: &Link) -> Result<SandboxInfo> {
+    fn create(
+        profile: &Profile,
+        project: Project,
+        bedrock: Option<&str>,
+        link: &Link,
+    ) -> Result<SandboxInfo> {
         let mut project = project.with_file()?;
         let create = &mut project.create;
-        let mut base =
-            overlay(profile.options.clone(), profile.access(&create.options, bedrock, link.client.is_remote())?)?;
+        let mut base = overlay(
+            profile.options.clone(),
+            profile.access(&create.options, bedrock, link.client.is_remote())?,
+        )?;
         base.labels.insert(LABEL.into(), profile.program.clone());
         if let Some(reference) = create.from.as_ref().filter(|_| project.repo.is_none()) {
             // It goes on with that sandbox's repository.
@@ -257,7 +269,9 @@ pub async fn agent(client: &Client, request: Agent, report: impl FnMut(Event) + 
         let command = profile.command(request.resume.is_some(), request.prompt);
         let as_json = |project: &Project| serde_json::to_value(project).ok();
         let sandbox = match request.resume {
-            Some(name) if request.bedrock.is_some() || as_json(&request.project) != as_json(&Project::default()) => {
+            Some(name)
+                if request.bedrock.is_some() || as_json(&request.project) != as_json(&Project::default()) =>
+            {
                 let error =
                     Error::invalid("--resume goes on in a sandbox as it is, and takes no options for it");
                 return Err(

@@ -16,8 +16,8 @@ use axum::extract::{DefaultBodyLimit, Path, Request, State};
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use axum::routing::post;
-use marcot::api::{self, Backend, Code, Command, Create, Error, Options, Result, Span};
 use marcot::Client;
+use marcot::api::{self, Backend, Code, Command, Create, Error, Options, Result, Span};
 use marcot_engine::{Admission, Bootstrap, Offer};
 use serde::Deserialize;
 use serde_json::json;
@@ -80,8 +80,13 @@ impl Hooks {
                 return Err(axum::Json(meter).into_response().into());
             }
             Admission::Admitted => return Ok(request),
-            Admission::Refused => (StatusCode::UNAUTHORIZED, Error::new(Code::Unauthorized, "the token is wrong or missing")),
-            Admission::NotYet => (StatusCode::SERVICE_UNAVAILABLE, Error::new(Code::InvalidState, "this server awaits its `run` hook")),
+            Admission::Refused => {
+                (StatusCode::UNAUTHORIZED, Error::new(Code::Unauthorized, "the token is wrong or missing"))
+            }
+            Admission::NotYet => (
+                StatusCode::SERVICE_UNAVAILABLE,
+                Error::new(Code::InvalidState, "this server awaits its `run` hook"),
+            ),
         };
         Err(refuse(request, status, error).into())
     }
@@ -89,13 +94,16 @@ impl Hooks {
 
 async fn bind(address: &str) -> Result<TcpListener> {
     TcpListener::bind(address).await.map_err(|error| {
-        Error::from(error).context(format_args!("cannot listen on {address}")).hint("give a free ADDRESS:PORT")
+        Error::from(error)
+            .context(format_args!("cannot listen on {address}"))
+            .hint("give a free ADDRESS:PORT")
     })
 }
 
 /// Answers the hooks, and from the `run` hook on serves as any server does.
 pub(crate) async fn run(hooks: Hooks, mut config: Config, announce: impl FnOnce(Ready)) -> Result<()> {
-    let (hook_port, api_port) = (bind(&hooks.address).await?, bind(&config.listen.take().unwrap_or_default()).await?);
+    let (hook_port, api_port) =
+        (bind(&hooks.address).await?, bind(&config.listen.take().unwrap_or_default()).await?);
     let (address, stage) = (api_port.local_addr()?, watch::Sender::new(Stage::Waiting));
     let platform = Platform { hooks: hooks.clone(), home: config.home.clone(), stage: stage.clone() };
     let routes = Router::new().route("/aws/lambda-microvms/runtime/v1/{hook}", post(answer));
@@ -133,7 +141,9 @@ async fn answer(State(platform): State<Platform>, Path(hook): Path<String>, body
     let stage = platform.stage.borrow().clone();
     let outcome = match (&*hook, stage) {
         ("run", _) => in_time(platform.start(&body)).await,
-        ("ready", _) | ("suspend" | "resume" | "terminate", Stage::Waiting | Stage::Starting { .. }) => Ok(()),
+        ("ready", _) | ("suspend" | "resume" | "terminate", Stage::Waiting | Stage::Starting { .. }) => {
+            Ok(())
+        }
         ("validate", Stage::Waiting) => validate().await,
         ("validate", _) => Err(Error::new(Code::Conflict, "the build is over")),
         // The platform goes ahead whatever these answer, or else ends the MicroVM.
@@ -146,7 +156,10 @@ async fn answer(State(platform): State<Platform>, Path(hook): Path<String>, body
         _ => return StatusCode::NOT_FOUND.into_response(),
     };
     let Err(error) = outcome else { return StatusCode::OK.into_response() };
-    let text = format!("the {hook} hook: {error}{}", error.hint.as_ref().map_or(String::new(), |it| format!(" ({it})")));
+    let text = format!(
+        "the {hook} hook: {error}{}",
+        error.hint.as_ref().map_or(String::new(), |it| format!(" ({it})"))
+    );
     eprintln!("{text}");
     let status = match error.code {
         Code::InvalidArgument => StatusCode::BAD_REQUEST,
@@ -157,7 +170,9 @@ async fn answer(State(platform): State<Platform>, Path(hook): Path<String>, body
 }
 
 async fn in_time(work: impl Future<Output = Result<()>>) -> Result<()> {
-    tokio::time::timeout(PATIENCE, work).await.unwrap_or_else(|_| Err(Error::new(Code::Timeout, "it took too long")))
+    tokio::time::timeout(PATIENCE, work)
+        .await
+        .unwrap_or_else(|_| Err(Error::new(Code::Timeout, "it took too long")))
 }
 
 /// Runs a real sandbox, in a home that is thrown away, so that a platform which allows none fails the build.
@@ -226,7 +241,9 @@ impl Platform {
             match (hook, info.options.remote) {
                 // A suspended MicroVM may reach the end of its life, and never run again.
                 ("suspend", Some(remote)) => {
-                    client.send(api::Push { remote, references: vec![sandbox], ..Default::default() }).await?;
+                    client
+                        .send(api::Push { remote, references: vec![sandbox], ..Default::default() })
+                        .await?;
                 }
                 ("resume", _) => _ = client.send(api::ResetConnections { sandbox }).await?,
                 // This records and pushes its last changes.

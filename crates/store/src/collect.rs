@@ -1,21 +1,17 @@
-//! Garbage collection, beside readers and writers that never wait for it.
-//!
-//! A writer relies on any object that it finds, reachable or not. So what is unreachable is first only doomed,
-//! which makes new batches write it again. Once the batches that may have seen it undoomed have ended, and what
-//! they published has been rescued, it can go.
+//! Garbage collection: thinning history, sweeping the index, and giving space back.
 
-use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use fs_err::File;
 use fs_err::os::unix::fs::FileExt;
-use marcot_api::{Code, Collected, Error, Result, Size, Timestamp};
+use marcot_api::{Code, Collected, Result, Size, Timestamp};
 use rustix::fs::FallocateFlags;
 use rustix::io::Errno;
 
 use crate::catalog::{ObjectRow, PackRow};
 use crate::lock::{Exclusive, Lease};
 use crate::pack::{PACK_SIZE, PackWriter};
+use crate::sweep::{Heap, Listed, sweep};
 use crate::{Catalog, Hash, Store, locked, to_usize};
 
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -48,16 +44,7 @@ impl Store {
             collected.machines += thinned.machines;
         }
 
-        let set_collecting = |on: bool| {
-            self.write(|catalog| {
-                catalog.run("UPDATE state SET collecting = ?", [on])?;
-                catalog.run("DELETE FROM fresh_roots", ())
-            })
-        };
-        set_collecting(true)?;
-        let swept = self.sweep(patience);
-        set_collecting(false)?;
-        collected.objects = swept.map_err(|error| error.context("no object was collected"))?;
+        collected.objects = sweep(self, patience)?;
 
         self.free_packs()?;
         for sandbox in
@@ -76,47 +63,6 @@ impl Store {
     /// While this is held, no other process deletes or moves an object.
     pub(crate) fn exclude_collectors(&self) -> Result<Exclusive> {
         Ok(Exclusive::wait(&self.dir().join("collector"))?)
-    }
-
-    /// Takes unreachable objects out of the index, and counts them.
-    fn sweep(&self, patience: Duration) -> Result<u64> {
-        let (roots, objects) = self.read(|catalog| Ok((catalog.roots()?, catalog.objects()?)))?;
-        let mut unreached: HashMap<_, _> =
-            objects.iter().map(|object| (object.hash, object.at.leaf)).collect();
-        let mut reached = HashSet::new();
-        self.follow(roots, |hash| {
-            reached.insert(hash);
-            Ok(unreached.remove(&hash) == Some(false))
-        })?;
-        let pardoned = objects.iter().filter(|object| object.doomed && reached.contains(&object.hash));
-        self.for_each_object(
-            "UPDATE objects SET doomed = 0 WHERE hash = ?",
-            pardoned.map(|object| object.hash),
-        )?;
-        drop(objects);
-        if unreached.is_empty() {
-            return Ok(0);
-        }
-
-        self.for_each_object("UPDATE objects SET doomed = 1 WHERE hash = ?", unreached.keys().copied())?;
-        if !Lease::outwait(&self.dir().join("leases"), patience)? {
-            return Err(Error::new(Code::Busy, "a long write to the store is under way")
-                .hint("run `marcot gc` again when the pull, load or capture has ended"));
-        }
-        let mut rescued = Vec::new();
-        self.follow(self.read(|catalog| catalog.values("SELECT hash FROM fresh_roots", ()))?, |hash| {
-            rescued.extend(unreached.remove(&hash).map(|_| hash));
-            Ok(reached.insert(hash) && !self.location(hash)?.leaf)
-        })?;
-        self.for_each_object("UPDATE objects SET doomed = 0 WHERE hash = ?", rescued)?;
-
-        self.write(|catalog| {
-            catalog.run(
-                "DELETE FROM memos WHERE (SELECT doomed FROM objects WHERE hash = memos.hash) IS NOT 0",
-                (),
-            )
-        })?;
-        self.for_each_object("DELETE FROM objects WHERE hash = ? AND doomed", unreached.into_keys())
     }
 
     /// Runs a statement for each hash, and counts the rows that it changed.
@@ -235,6 +181,51 @@ impl Store {
         source.lock.0.set_len(0)?;
         locked(&self.0.packs).pop(&source.id);
         Ok(fs_err::remove_file(self.pack_path(source.id))?)
+    }
+}
+
+impl Heap for Store {
+    fn set_collecting(&self, on: bool) -> Result<()> {
+        self.write(|catalog| {
+            catalog.run("UPDATE state SET collecting = ?", [on])?;
+            catalog.run("DELETE FROM fresh_roots", ()).map(drop)
+        })
+    }
+
+    fn survey(&self) -> Result<(Vec<Hash>, Vec<Listed>)> {
+        let listed = |row: ObjectRow| Listed { hash: row.hash, leaf: row.at.leaf, doomed: row.doomed };
+        self.read(|catalog| Ok((catalog.roots()?, catalog.objects()?.into_iter().map(listed).collect())))
+    }
+
+    fn is_leaf(&self, hash: Hash) -> Result<bool> {
+        Ok(self.location(hash)?.leaf)
+    }
+
+    fn descend(&self, roots: Vec<Hash>, enter: impl FnMut(Hash) -> Result<bool>) -> Result<()> {
+        self.follow(roots, enter)
+    }
+
+    fn set_doomed(&self, hashes: Vec<Hash>, doomed: bool) -> Result<()> {
+        let sql = format!("UPDATE objects SET doomed = {} WHERE hash = ?", u8::from(doomed));
+        self.for_each_object(&sql, hashes).map(drop)
+    }
+
+    fn outwait(&self, patience: Duration) -> Result<bool> {
+        Ok(Lease::outwait(&self.dir().join("leases"), patience)?)
+    }
+
+    fn fresh_roots(&self) -> Result<Vec<Hash>> {
+        self.read(|catalog| catalog.values("SELECT hash FROM fresh_roots", ()))
+    }
+
+    fn delete_doomed(&self, hashes: Vec<Hash>) -> Result<u64> {
+        self.write(|catalog| {
+            catalog.run(
+                "DELETE FROM memos WHERE (SELECT doomed FROM objects WHERE hash = memos.hash) IS NOT 0",
+                (),
+            )
+        })?;
+        self.for_each_object("DELETE FROM objects WHERE hash = ? AND doomed", hashes)
     }
 }
 

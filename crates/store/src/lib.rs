@@ -20,6 +20,7 @@ mod pack;
 mod remote;
 mod retain;
 mod store;
+pub mod sweep;
 #[cfg(test)]
 mod tests;
 mod tree;

@@ -26,7 +26,12 @@ pub struct Client(marcot_bridge::Client);
 #[napi]
 impl Client {
     #[napi(constructor)]
-    pub fn new(home: Option<String>, host: Option<String>, token: Option<String>, on: Option<String>) -> Client {
+    pub fn new(
+        home: Option<String>,
+        host: Option<String>,
+        token: Option<String>,
+        on: Option<String>,
+    ) -> Client {
         Client(marcot_bridge::Client::new(home.as_deref(), host.as_deref(), token.as_deref(), on.as_deref()))
     }
 

@@ -40,7 +40,8 @@ struct RateExceeded;
 
 impl ClassifyRetry for RateExceeded {
     fn classify_retry(&self, context: &InterceptorContext) -> RetryAction {
-        let body = context.response().filter(|it| it.status().as_u16() == 400).and_then(|it| it.body().bytes());
+        let body =
+            context.response().filter(|it| it.status().as_u16() == 400).and_then(|it| it.body().bytes());
         match body.is_some_and(|body| is_throttling(&String::from_utf8_lossy(body))) {
             true => RetryAction::throttling_error(),
             false => RetryAction::NoActionIndicated,
@@ -58,7 +59,8 @@ fn is_throttling(text: &str) -> bool {
 
 /// An error with all its causes.
 pub(super) fn causes(error: &(dyn std::error::Error + 'static)) -> String {
-    let mut texts: Vec<_> = std::iter::successors(Some(error), |it| it.source()).map(|it| it.to_string()).collect();
+    let mut texts: Vec<_> =
+        std::iter::successors(Some(error), |it| it.source()).map(|it| it.to_string()).collect();
     texts.dedup_by(|inner, outer| outer.contains(&*inner));
     texts.join(": ")
 }
@@ -84,17 +86,22 @@ pub(super) fn found<T>(result: Result<T>) -> Result<Option<T>> {
 impl Account {
     pub async fn open() -> Result<Account> {
         let settings = Settings::from_env()?;
-        let retries = RetryConfig::standard().with_max_attempts(6).with_initial_backoff(Duration::from_millis(200));
+        let retries =
+            RetryConfig::standard().with_max_attempts(6).with_initial_backoff(Duration::from_millis(200));
         let timeouts = TimeoutConfig::builder().operation_attempt_timeout(Duration::from_secs(60)).build();
-        let loader = aws_config::defaults(BehaviorVersion::latest()).retry_config(retries).timeout_config(timeouts);
+        let loader =
+            aws_config::defaults(BehaviorVersion::latest()).retry_config(retries).timeout_config(timeouts);
         let config = loader.load().await;
         let is_name = |it: &String| it.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
         let region = config.region().map(ToString::to_string).filter(is_name).ok_or_else(|| {
-            Error::invalid("no valid region of AWS is set").hint(format!("set AWS_REGION; MicroVMs are in {KNOWN_REGIONS}"))
+            Error::invalid("no valid region of AWS is set")
+                .hint(format!("set AWS_REGION; MicroVMs are in {KNOWN_REGIONS}"))
         })?;
-        let provider = config.credentials_provider().ok_or_else(|| Error::internal("no provider of credentials"))?;
+        let provider =
+            config.credentials_provider().ok_or_else(|| Error::internal("no provider of credentials"))?;
         let bucket = Bucket::open(&settings, &region, provider).await?;
-        let api = aws_sdk_lambdamicrovms::config::Builder::from(&config).retry_classifier(RateExceeded).build();
+        let api =
+            aws_sdk_lambdamicrovms::config::Builder::from(&config).retry_classifier(RateExceeded).build();
         // A request to a suspended MicroVM waits until that has resumed.
         let http = ClientOptions::new().with_timeout(Duration::from_secs(90));
         Ok(Account {
@@ -115,21 +122,29 @@ impl Account {
     {
         move |error| {
             let (name, said) = (error.code().unwrap_or_default(), error.message().unwrap_or_default());
-            let is_denied = name == "AccessDeniedException" || error.raw_response().is_some_and(|it| it.status().as_u16() == 403);
+            let is_denied = name == "AccessDeniedException"
+                || error.raw_response().is_some_and(|it| it.status().as_u16() == 403);
             let (code, hint) = match name {
                 _ if is_denied && said.is_empty() => {
-                    let message = format!("cannot {doing}: AWS denies access in {}, and says no more", self.region);
-                    return Error::new(Code::Unsupported, message)
-                        .hint(format!("it does so where it has no MicroVMs; they are known in {KNOWN_REGIONS}"));
+                    let message =
+                        format!("cannot {doing}: AWS denies access in {}, and says no more", self.region);
+                    return Error::new(Code::Unsupported, message).hint(format!(
+                        "it does so where it has no MicroVMs; they are known in {KNOWN_REGIONS}"
+                    ));
                 }
-                _ if is_denied => (Code::Unauthorized, "check the credentials; docs/lambda.md lists the permissions"),
-                _ if is_throttling(name) || is_throttling(said) => (Code::Busy, "try again, with fewer at once"),
+                _ if is_denied => {
+                    (Code::Unauthorized, "check the credentials; docs/lambda.md lists the permissions")
+                }
+                _ if is_throttling(name) || is_throttling(said) => {
+                    (Code::Busy, "try again, with fewer at once")
+                }
                 "ResourceNotFoundException" => (Code::NotFound, "`marcot cloud ls` lists what there is"),
                 "ConflictException" => (Code::Conflict, "try again"),
                 "ValidationException" => (Code::InvalidArgument, "check the MARCOT_LAMBDA_* variables"),
-                "ServiceQuotaExceededException" => {
-                    (Code::LimitExceeded, "remove sandboxes, run `marcot cloud clean`, or ask AWS for a higher quota")
-                }
+                "ServiceQuotaExceededException" => (
+                    Code::LimitExceeded,
+                    "remove sandboxes, run `marcot cloud clean`, or ask AWS for a higher quota",
+                ),
                 "InsufficientCapacityException" => (Code::Busy, "try again, or in another region"),
                 _ => (Code::Network, "try again"),
             };

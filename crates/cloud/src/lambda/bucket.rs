@@ -12,7 +12,9 @@ use marcot_cost::Machine;
 use object_store::aws::{AmazonS3Builder, AwsCredential};
 use object_store::path::Path;
 use object_store::prefix::PrefixStore;
-use object_store::{ClientConfigKey, CredentialProvider, ObjectStore, ObjectStoreExt, PutMode, UpdateVersion};
+use object_store::{
+    ClientConfigKey, CredentialProvider, ObjectStore, ObjectStoreExt, PutMode, UpdateVersion,
+};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -56,7 +58,8 @@ impl CredentialProvider for Shared {
         let mut last = self.last.lock().await;
         if last.expiry().is_some_and(|end| end < SystemTime::now() + Duration::from_secs(120)) {
             let renewed = self.provider.provide_credentials().await;
-            *last = renewed.map_err(|error| object_store::Error::Generic { store: "S3", source: error.into() })?;
+            *last = renewed
+                .map_err(|error| object_store::Error::Generic { store: "S3", source: error.into() })?;
         }
         let (key_id, secret_key) = (last.access_key_id().into(), last.secret_access_key().into());
         Ok(Arc::new(AwsCredential { key_id, secret_key, token: last.session_token().map(Into::into) }))
@@ -73,11 +76,16 @@ fn record_key(name: &str) -> Path {
 }
 
 pub(super) fn gone(name: &str) -> Error {
-    Error::new(Code::NotFound, format!("there is no sandbox {name} on Lambda")).hint("`marcot cloud ls` lists them")
+    Error::new(Code::NotFound, format!("there is no sandbox {name} on Lambda"))
+        .hint("`marcot cloud ls` lists them")
 }
 
 impl Bucket {
-    pub async fn open(settings: &Settings, region: &str, provider: SharedCredentialsProvider) -> Result<Bucket> {
+    pub async fn open(
+        settings: &Settings,
+        region: &str,
+        provider: SharedCredentialsProvider,
+    ) -> Result<Bucket> {
         let last = provider.provide_credentials().await.map_err(|error| no_credentials(&error))?.into();
         let setting = object_store::aws::AmazonS3ConfigKey::Client;
         // An endpoint is plain HTTP only where the user has written so.
@@ -96,8 +104,11 @@ impl Bucket {
     fn failed(&self, error: &object_store::Error) -> Error {
         use object_store::Error::{PermissionDenied, Unauthenticated};
         let is_denied = matches!(error, PermissionDenied { .. } | Unauthenticated { .. });
-        Error::new(if is_denied { Code::Unauthorized } else { Code::Network }, format!("{}: {error}", self.url))
-            .hint("the bucket of MARCOT_LAMBDA_BUCKET must exist in AWS_REGION, and be open to your credentials")
+        Error::new(
+            if is_denied { Code::Unauthorized } else { Code::Network },
+            format!("{}: {error}", self.url),
+        )
+        .hint("the bucket of MARCOT_LAMBDA_BUCKET must exist in AWS_REGION, and be open to your credentials")
     }
 
     async fn get<T: DeserializeOwned>(&self, key: &Path) -> Result<Option<(T, PutMode)>> {
@@ -109,8 +120,10 @@ impl Bucket {
         match read.await {
             Ok((bytes, unless_changed)) => match serde_json::from_slice(&bytes) {
                 Ok(value) => Ok(Some((value, unless_changed))),
-                Err(error) => Err(Error::new(Code::Corrupt, format!("cannot understand {}{key}: {error}", self.url))
-                    .hint("use the version of marcot that wrote it, or delete it")),
+                Err(error) => {
+                    Err(Error::new(Code::Corrupt, format!("cannot understand {}{key}: {error}", self.url))
+                        .hint("use the version of marcot that wrote it, or delete it"))
+                }
             },
             Err(object_store::Error::NotFound { .. }) => Ok(None),
             Err(error) => Err(self.failed(&error)),
@@ -146,7 +159,8 @@ impl Bucket {
     }
 
     pub async fn all<T: DeserializeOwned + Send>(&self, dir: &str) -> Result<Vec<T>> {
-        let reads = futures_util::stream::iter(self.keys(dir).await?).map(|key| async move { self.get::<T>(&key).await });
+        let reads = futures_util::stream::iter(self.keys(dir).await?)
+            .map(|key| async move { self.get::<T>(&key).await });
         let all: Vec<_> = reads.buffered(16).try_collect().await?;
         Ok(all.into_iter().flatten().map(|(value, _)| value).collect())
     }
@@ -172,10 +186,17 @@ impl Bucket {
                 // The answer to a first attempt was lost.
                 Some((there, _)) if there.id == record.id => break,
                 Some((Record { removed: None, .. }, _)) => {
-                    return Err(Error::new(Code::AlreadyExists, format!("there is a sandbox named {name} already"))
-                        .hint("choose another name, or add --replace"));
+                    return Err(Error::new(
+                        Code::AlreadyExists,
+                        format!("there is a sandbox named {name} already"),
+                    )
+                    .hint("choose another name, or add --replace"));
                 }
-                Some((Record { removed: Some(then), .. }, over)) if between(then, Timestamp::now()) > REMOVAL => over,
+                Some((Record { removed: Some(then), .. }, over))
+                    if between(then, Timestamp::now()) > REMOVAL =>
+                {
+                    over
+                }
                 _ => {
                     tokio::time::sleep(Duration::from_millis(200)).await;
                     PutMode::Create

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use aws_sdk_lambdamicrovms::operation::get_microvm_image::GetMicrovmImageOutput;
 use aws_sdk_lambdamicrovms::types::{
-    Architecture, Capability, CodeArtifact, CpuConfiguration, HookState, Hooks, MicrovmHooks, MicrovmImageHooks,
-    MicrovmImageState as State, Resources,
+    Architecture, Capability, CodeArtifact, CpuConfiguration, HookState, Hooks, MicrovmHooks,
+    MicrovmImageHooks, MicrovmImageState as State, Resources,
 };
 use marcot_api::{CloudImage, Code, Error, Event, Reporter, Result};
 use marcot_cost::{Baseline, Machine};
@@ -49,16 +49,23 @@ fn check_program(program: &[u8], architecture: &str) -> Result<()> {
     };
     let own = ARCHITECTURES.iter().find(|it| it.1 == u16::from_le_bytes([low, high])).map(|it| it.0);
     if own != Some(architecture) {
-        let message = format!("it is for {}, and the image is for {architecture}", own.unwrap_or("another architecture"));
+        let message = format!(
+            "it is for {}, and the image is for {architecture}",
+            own.unwrap_or("another architecture")
+        );
         let other = own.map_or(String::new(), |own| format!(", or MARCOT_LAMBDA_ARCH to {own}"));
-        return Err(Error::new(Code::Unsupported, message).hint(format!("{remedy} (`make aarch64` builds one for ARM){other}")));
+        return Err(Error::new(Code::Unsupported, message)
+            .hint(format!("{remedy} (`make aarch64` builds one for ARM){other}")));
     }
     // The versions that it needs are among the dynamic strings, which come first.
     let strings = program[..program.len().min(256 << 10)].split(|byte| *byte == 0);
     let minor = |text: &[u8]| str::from_utf8(text.strip_prefix(b"GLIBC_2.")?).ok()?.parse::<u32>().ok();
     match strings.filter_map(minor).max().filter(|it| *it > GLIBC_MINOR) {
-        Some(needed) => Err(Error::new(Code::Unsupported, format!("it needs glibc 2.{needed}, and the image has 2.{GLIBC_MINOR}"))
-            .hint("build it on Debian 13 or an older system")),
+        Some(needed) => Err(Error::new(
+            Code::Unsupported,
+            format!("it needs glibc 2.{needed}, and the image has 2.{GLIBC_MINOR}"),
+        )
+        .hint("build it on Debian 13 or an older system")),
         None => Ok(()),
     }
 }
@@ -66,9 +73,11 @@ fn check_program(program: &[u8], architecture: &str) -> Result<()> {
 impl Recipe {
     fn new(family: &str, region: &str, machine: &Machine) -> Result<Recipe> {
         let (path, Machine { size: Baseline(mebibytes), architecture }) = (program_path(), machine);
-        let program = std::fs::read(&path).map_err(|error| Error::from(error).hint("MARCOT_LAMBDA_PROGRAM names it"));
+        let program =
+            std::fs::read(&path).map_err(|error| Error::from(error).hint("MARCOT_LAMBDA_PROGRAM names it"));
         let program = program.and_then(|program| check_program(&program, architecture).map(|()| program));
-        let program = program.map_err(|error| error.context(format_args!("cannot put {} in an image", path.display())))?;
+        let program = program
+            .map_err(|error| error.context(format_args!("cannot put {} in an image", path.display())))?;
         let serve = format!(
             "/usr/local/bin/marcot serve --listen 127.0.0.1:{API_PORT} --lambda-hooks 127.0.0.1:{HOOK_PORT} \
              --backend namespace --grant all --allow-host * --sole"
@@ -90,8 +99,13 @@ impl Recipe {
 
     fn zip(&self) -> zip::result::ZipResult<Vec<u8>> {
         let mut archive = zip::ZipWriter::new(std::io::Cursor::new(Vec::new()));
-        for (name, mode, content) in [("Dockerfile", 0o644, self.dockerfile.as_bytes()), ("marcot", 0o755, &self.program)] {
-            archive.start_file(name, SimpleFileOptions::default().unix_permissions(mode).compression_level(Some(1)))?;
+        for (name, mode, content) in
+            [("Dockerfile", 0o644, self.dockerfile.as_bytes()), ("marcot", 0o755, &self.program)]
+        {
+            archive.start_file(
+                name,
+                SimpleFileOptions::default().unix_permissions(mode).compression_level(Some(1)),
+            )?;
             archive.write_all(content)?;
         }
         Ok(archive.finish()?.into_inner())
@@ -117,8 +131,13 @@ fn hooks() -> Hooks {
     let on = || HookState::Enabled;
     let build = MicrovmImageHooks::builder().ready(on()).ready_timeout_in_seconds(BUILD_HOOK_SECONDS);
     let build = build.validate(on()).validate_timeout_in_seconds(BUILD_HOOK_SECONDS);
-    let life = MicrovmHooks::builder().run(on()).run_timeout_in_seconds(60).resume(on()).resume_timeout_in_seconds(60);
-    let life = life.suspend(on()).suspend_timeout_in_seconds(60).terminate(on()).terminate_timeout_in_seconds(60);
+    let life = MicrovmHooks::builder()
+        .run(on())
+        .run_timeout_in_seconds(60)
+        .resume(on())
+        .resume_timeout_in_seconds(60);
+    let life =
+        life.suspend(on()).suspend_timeout_in_seconds(60).terminate(on()).terminate_timeout_in_seconds(60);
     Hooks::builder().port(HOOK_PORT).microvm_image_hooks(build.build()).microvm_hooks(life.build()).build()
 }
 
@@ -129,7 +148,10 @@ impl Account {
     }
 
     pub async fn has_image(&self, arn: &str) -> Result<bool> {
-        Ok(self.look_at_image(arn).await?.is_some_and(|it| matches!(it.state, State::Created | State::Updated)))
+        Ok(self
+            .look_at_image(arn)
+            .await?
+            .is_some_and(|it| matches!(it.state, State::Created | State::Updated)))
     }
 
     pub async fn images(&self) -> Result<Vec<CloudImage>> {
@@ -164,17 +186,29 @@ impl Account {
                     let (state, created) = (image.state.to_string(), timestamp(&image.created_at));
                     return Ok(CloudImage { name, arn: image.image_arn, state, created });
                 }
-                Some(image) if matches!(image.state, State::CreateFailed | State::UpdateFailed | State::DeleteFailed) => {
+                Some(image)
+                    if matches!(
+                        image.state,
+                        State::CreateFailed | State::UpdateFailed | State::DeleteFailed
+                    ) =>
+                {
                     return Err(self.discard_failed(&image).await);
                 }
                 // What has just been made may not be seen at once.
                 None if asked.is_some_and(|then| then.elapsed() > Duration::from_secs(30)) => {
-                    return Err(Error::new(Code::Interrupted, format!("the image {name} was deleted while it was built")).hint("try again"));
+                    return Err(Error::new(
+                        Code::Interrupted,
+                        format!("the image {name} was deleted while it was built"),
+                    )
+                    .hint("try again"));
                 }
                 None if asked.is_none() => {
-                    report(Event::Notice { message: format!("building the image {name}, which takes some minutes") });
+                    report(Event::Notice {
+                        message: format!("building the image {name}, which takes some minutes"),
+                    });
                     let packed = recipe.clone();
-                    let zip = tokio::task::spawn_blocking(move || packed.zip()).await.map_err(Error::internal)?;
+                    let zip =
+                        tokio::task::spawn_blocking(move || packed.zip()).await.map_err(Error::internal)?;
                     self.bucket.put(&zip_key(&name), zip.map_err(Error::internal)?).await?;
                     self.create_image(&name, machine).await?;
                     asked = Some(Instant::now());
@@ -187,8 +221,9 @@ impl Account {
             }
             super::pause(start, Duration::from_secs(5)).await;
         }
-        Err(Error::new(Code::Timeout, format!("the image {name} is not ready after an hour"))
-            .hint(format!("its log is in the group /aws/lambda-microvms/{name}; `marcot cloud clean --all` removes it")))
+        Err(Error::new(Code::Timeout, format!("the image {name} is not ready after an hour")).hint(format!(
+            "its log is in the group /aws/lambda-microvms/{name}; `marcot cloud clean --all` removes it"
+        )))
     }
 
     async fn create_image(&self, name: &str, machine: &Machine) -> Result<()> {
@@ -219,7 +254,8 @@ impl Account {
     /// Says why it failed, which only the summaries of its builds know, and makes way for another attempt.
     async fn discard_failed(&self, image: &GetMicrovmImageOutput) -> Error {
         let version = image.latest_failed_image_version().unwrap_or("1.0");
-        let builds = self.api.list_microvm_image_builds().image_identifier(&image.image_arn).image_version(version);
+        let builds =
+            self.api.list_microvm_image_builds().image_identifier(&image.image_arn).image_version(version);
         let mut reasons: Vec<_> = match builds.into_paginator().items().send().try_collect().await {
             Ok(builds) => builds.into_iter().filter_map(|it| it.state_reason).collect(),
             Err(error) => vec![self.failed("learn why")(error).message],
@@ -228,8 +264,12 @@ impl Account {
         reasons.dedup();
         reasons.extend(self.delete_image(&image.image_arn).await.err().map(|error| error.message));
         let why = if reasons.is_empty() { "AWS gives no reason".into() } else { reasons.join("; ") };
-        Error::new(Code::StepFailed, format!("the image {} is {}: {why}", image.name, image.state))
-            .hint(format!("its log is in the group /aws/lambda-microvms/{}; the next use builds it anew", image.name))
+        Error::new(Code::StepFailed, format!("the image {} is {}: {why}", image.name, image.state)).hint(
+            format!(
+                "its log is in the group /aws/lambda-microvms/{}; the next use builds it anew",
+                image.name
+            ),
+        )
     }
 
     pub async fn delete_image(&self, arn: &str) -> Result<()> {

@@ -61,7 +61,8 @@ impl Life {
         use Basis::{Measured, Projected};
         let Reading { at, suspensions, suspended: Span(suspended), asleep } =
             self.reading.unwrap_or(Reading { at: self.started, ..Reading::default() });
-        let (rest, suspensions) = (between(at, self.ended.unwrap_or(now.min(self.deadline))), u64::from(suspensions));
+        let (rest, suspensions) =
+            (between(at, self.ended.unwrap_or(now.min(self.deadline))), u64::from(suspensions));
         // Until it has been idle for long enough, it is sure to run.
         let (awake, basis) = match asleep {
             true => (Duration::ZERO, Measured),
@@ -83,7 +84,10 @@ impl Life {
 
 impl Record {
     fn add_to(&self, tally: &mut Tally, now: Timestamp) {
-        self.lives.iter().flat_map(|life| life.uses(now)).for_each(|it| tally.add(&self.name, &self.machine, it));
+        self.lives
+            .iter()
+            .flat_map(|life| life.uses(now))
+            .for_each(|it| tally.add(&self.name, &self.machine, it));
     }
 
     /// For how long it may run on, after `next`.
@@ -113,7 +117,13 @@ impl Account {
         for name in names {
             let before = records.len() + retired.len();
             records.extend(self.bucket.record(name).await?);
-            retired.extend(self.bucket.all(&format!("ledger/sandboxes/{name}")).await?.into_iter().filter(|it: &Record| it.name == *name));
+            retired.extend(
+                self.bucket
+                    .all(&format!("ledger/sandboxes/{name}"))
+                    .await?
+                    .into_iter()
+                    .filter(|it: &Record| it.name == *name),
+            );
             if records.len() + retired.len() == before {
                 return Err(gone(name));
             }
@@ -130,7 +140,11 @@ impl Account {
             match self.state(life).await? {
                 State::Ended { when, .. } => life.end(when),
                 // A request puts its suspension off, so it is asked only if the record does not say enough.
-                State::Running if life.reading.is_none_or(|it| it.asleep || between(it.at, Timestamp::now()) > life.idle.0) => {
+                State::Running
+                    if life
+                        .reading
+                        .is_none_or(|it| it.asleep || between(it.at, Timestamp::now()) > life.idle.0) =>
+                {
                     life.reading = self.read_meter(life, &token).await.ok().or(life.reading);
                 }
                 _ => {}
@@ -142,7 +156,11 @@ impl Account {
         for RetiredImage { image, deleted } in &images {
             let Some(machine) = machine_of(&image.name) else { continue };
             tally.add(&image.name, &machine, (Use::Build, 1, Basis::Measured));
-            tally.add(&image.name, &machine, (Use::Stored(between(image.created, *deleted)), 1, Basis::Measured));
+            tally.add(
+                &image.name,
+                &machine,
+                (Use::Stored(between(image.created, *deleted)), 1, Basis::Measured),
+            );
         }
         Ok(tally.bill(&self.region, now))
     }
@@ -157,22 +175,40 @@ mod tests {
         let (at, seconds) = (|it| Timestamp::from_second(it).unwrap(), |it| Span(Duration::from_secs(it)));
         let reading = Some(Reading { at: at(1000), suspensions: 2, suspended: seconds(400), asleep });
         let (id, endpoint) = Default::default();
-        let life = Life { id, endpoint, started: at(0), deadline: at(28_800), idle: seconds(300), ended: None, reading };
-        let uses = life.uses(at(now)).into_iter().filter(|it| it.1 > 0 && it.0 != Use::Launch && it.0 != Use::Resumption);
+        let life = Life {
+            id,
+            endpoint,
+            started: at(0),
+            deadline: at(28_800),
+            idle: seconds(300),
+            ended: None,
+            reading,
+        };
+        let uses = life
+            .uses(at(now))
+            .into_iter()
+            .filter(|it| it.1 > 0 && it.0 != Use::Launch && it.0 != Use::Resumption);
         uses.map(|(what, times, basis)| format!("{times} {what:?} {basis:?}")).collect::<Vec<_>>().join(", ")
     }
 
     #[test]
     fn time_is_measured_as_far_as_it_is_known_and_projected_from_there() {
         let known = "1 Running(600s) Measured";
-        assert_eq!(uses(false, 1200), format!("{known}, 1 Running(200s) Measured, 2 Suspension Measured, 1 Stored(400s) Measured"));
+        assert_eq!(
+            uses(false, 1200),
+            format!("{known}, 1 Running(200s) Measured, 2 Suspension Measured, 1 Stored(400s) Measured")
+        );
         assert_eq!(
             uses(true, 2000),
-            format!("{known}, 1 Running(0ns) Measured, 2 Suspension Measured, 1 Suspension Measured, 1 Stored(1400s) Measured")
+            format!(
+                "{known}, 1 Running(0ns) Measured, 2 Suspension Measured, 1 Suspension Measured, 1 Stored(1400s) Measured"
+            )
         );
         assert_eq!(
             uses(false, 99_000),
-            format!("{known}, 1 Running(300s) Projected, 2 Suspension Measured, 1 Suspension Projected, 1 Stored(27900s) Projected")
+            format!(
+                "{known}, 1 Running(300s) Projected, 2 Suspension Measured, 1 Suspension Projected, 1 Stored(27900s) Projected"
+            )
         );
     }
 }

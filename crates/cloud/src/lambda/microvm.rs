@@ -31,7 +31,8 @@ pub(super) enum State {
 
 impl Record {
     pub fn life(&self) -> Result<&Life> {
-        let starting = || Error::new(Code::Busy, format!("{} is being launched", self.name)).hint("try again");
+        let starting =
+            || Error::new(Code::Busy, format!("{} is being launched", self.name)).hint("try again");
         self.lives.last().ok_or_else(starting)
     }
 }
@@ -42,7 +43,14 @@ fn seconds(time: Duration) -> i32 {
 
 impl Account {
     pub async fn describe(&self, id: &str) -> Result<Option<GetMicrovmOutput>> {
-        found(self.api.get_microvm().microvm_identifier(id).send().await.map_err(self.failed("look at the MicroVM")))
+        found(
+            self.api
+                .get_microvm()
+                .microvm_identifier(id)
+                .send()
+                .await
+                .map_err(self.failed("look at the MicroVM")),
+        )
     }
 
     /// Those of this bucket's images, by id.
@@ -51,14 +59,22 @@ impl Account {
         let all = pages.items().send().try_collect().await.map_err(self.failed("list the MicroVMs"))?;
         let family = self.settings.family();
         // An item can be on two pages.
-        Ok(all.into_iter().filter(|it| name_of(&it.image_arn).starts_with(&family)).map(|it| (it.microvm_id.clone(), it)).collect())
+        Ok(all
+            .into_iter()
+            .filter(|it| name_of(&it.image_arn).starts_with(&family))
+            .map(|it| (it.microvm_id.clone(), it))
+            .collect())
     }
 
     pub async fn state(&self, life: &Life) -> Result<State> {
         let now = Timestamp::now();
         let Some(seen) = self.describe(&life.id).await? else {
             let is_new = life.reading.is_none() && between(life.started, now) < SETTLING;
-            return Ok(if is_new { State::Pending } else { State::Ended { when: now, why: "AWS no longer knows it".into() } });
+            return Ok(if is_new {
+                State::Pending
+            } else {
+                State::Ended { when: now, why: "AWS no longer knows it".into() }
+            });
         };
         Ok(match seen.state {
             MicrovmState::Pending => State::Pending,
@@ -80,7 +96,8 @@ impl Account {
             match self.state(life).await? {
                 state if wanted(&state) => return Ok(state),
                 state if start.elapsed() > PATIENCE => {
-                    let message = format!("the MicroVM {} is still {state:?} after {}", life.id, Span(PATIENCE));
+                    let message =
+                        format!("the MicroVM {} is still {state:?} after {}", life.id, Span(PATIENCE));
                     return Err(Error::new(Code::Timeout, message).hint("try again"));
                 }
                 _ => pause(start, Duration::from_secs(2)).await,
@@ -128,8 +145,11 @@ impl Account {
                 record.image.clone_from(&image);
             }
         };
-        let outcome = async { self.until_it_answers(self.bucket.change(&record.name, &record.id, add).await?).await }.await;
-        let is_in_use = outcome.as_ref().is_ok_and(|it| it.lives.last().is_some_and(|last| last.id == life.id));
+        let outcome =
+            async { self.until_it_answers(self.bucket.change(&record.name, &record.id, add).await?).await }
+                .await;
+        let is_in_use =
+            outcome.as_ref().is_ok_and(|it| it.lives.last().is_some_and(|last| last.id == life.id));
         if !is_in_use && let Err(error) = self.terminate(&life.id).await {
             report(Event::Notice { message: format!("{error}; `marcot cloud clean` removes {}", life.id) });
         }
@@ -142,14 +162,24 @@ impl Account {
             let state = self.state_when(life, |it| *it != State::Pending).await?;
             if matches!(state, State::Ending | State::Ended { .. }) {
                 let seen = self.describe(&life.id).await?.and_then(|it| it.state_reason);
-                let message = format!("the MicroVM {} did not start: {}", life.id, seen.as_deref().unwrap_or("AWS gives no reason"));
-                return Err(Error::new(Code::GuestFailed, message)
-                    .hint(format!("its log is in the group /aws/lambda-microvms/{}", name_of(&record.image))));
+                let message = format!(
+                    "the MicroVM {} did not start: {}",
+                    life.id,
+                    seen.as_deref().unwrap_or("AWS gives no reason")
+                );
+                return Err(Error::new(Code::GuestFailed, message).hint(format!(
+                    "its log is in the group /aws/lambda-microvms/{}",
+                    name_of(&record.image)
+                )));
             }
             // The state may be ahead of the proxy.
             match self.read_meter(life, &record.token).await {
                 Ok(reading) => return self.note_reading(&record, life, reading).await,
-                Err(error) if error.code == Code::Unauthorized || start.elapsed() > Duration::from_secs(60) => return Err(error),
+                Err(error)
+                    if error.code == Code::Unauthorized || start.elapsed() > Duration::from_secs(60) =>
+                {
+                    return Err(error);
+                }
                 Err(_) => pause(start, Duration::from_secs(2)).await,
             }
         }
@@ -161,7 +191,9 @@ impl Account {
         // An end is awaited, since its hook pushes the last node.
         match self.state_when(life, |it| !matches!(it, State::Suspending | State::Ending)).await? {
             State::Ended { when, .. } => {
-                let end = |record: &mut Record| record.lives.iter_mut().filter(|it| it.id == life.id).for_each(|it| it.end(when));
+                let end = |record: &mut Record| {
+                    record.lives.iter_mut().filter(|it| it.id == life.id).for_each(|it| it.end(when))
+                };
                 let noted = self.bucket.change(&record.name, &record.id, end).await?;
                 match noted.lives.len() == record.lives.len() {
                     true => self.launch(&noted, report).await,
@@ -194,8 +226,11 @@ impl Account {
             }
         }
         match self.state_when(life, |it| matches!(it, State::Suspended | State::Ended { .. })).await? {
-            State::Ended { why, .. } => Err(Error::new(Code::InvalidState, format!("the MicroVM of {} has ended: {why}", record.name))
-                .hint("the next use launches another")),
+            State::Ended { why, .. } => Err(Error::new(
+                Code::InvalidState,
+                format!("the MicroVM of {} has ended: {why}", record.name),
+            )
+            .hint("the next use launches another")),
             _ => Ok(()),
         }
     }
@@ -209,7 +244,10 @@ impl Account {
         let start = Instant::now();
         while self.describe(id).await?.is_some_and(|it| it.state != MicrovmState::Terminated) {
             if start.elapsed() > PATIENCE {
-                return Err(Error::new(Code::Timeout, format!("the MicroVM {id} has not ended after {}", Span(PATIENCE))));
+                return Err(Error::new(
+                    Code::Timeout,
+                    format!("the MicroVM {id} has not ended after {}", Span(PATIENCE)),
+                ));
             }
             pause(start, Duration::from_secs(2)).await;
         }
@@ -221,13 +259,16 @@ impl Account {
         let known = record.lives.last();
         if let Some(life) = known {
             if let State::Ended { when, .. } = self.state(life).await? {
-                let end = |record: &mut Record| record.lives.iter_mut().filter(|it| it.id == life.id).for_each(|it| it.end(when));
+                let end = |record: &mut Record| {
+                    record.lives.iter_mut().filter(|it| it.id == life.id).for_each(|it| it.end(when))
+                };
                 found(self.bucket.change(&record.name, &record.id, end).await)?;
             } else {
                 self.terminate(&life.id).await?;
             }
         }
-        let last = found(self.bucket.retire(&record.name, &record.id).await)?.and_then(|mut it| it.lives.pop());
+        let last =
+            found(self.bucket.retire(&record.name, &record.id).await)?.and_then(|mut it| it.lives.pop());
         match last.filter(|last| known.is_none_or(|known| known.id != last.id)) {
             Some(newer) => self.terminate(&newer.id).await,
             None => Ok(()),

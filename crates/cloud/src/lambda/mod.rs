@@ -68,12 +68,18 @@ impl Account {
                 State::Ended { why, .. } => (format!("its MicroVM has ended: {why}"), !record.lasting),
             },
         };
-        if is_over { self.remove(&record).await.map(|()| None) } else { Ok(Some(record.station(Phase::Down(why)))) }
+        if is_over {
+            self.remove(&record).await.map(|()| None)
+        } else {
+            Ok(Some(record.station(Phase::Down(why))))
+        }
     }
 
     /// The part of an update that is the place's.
     async fn update(&self, Update { sandbox, options, .. }: &Update) -> Result<()> {
-        if options.max_cost.is_some() && let Some(record) = self.bucket.record(sandbox).await? {
+        if options.max_cost.is_some()
+            && let Some(record) = self.bucket.record(sandbox).await?
+        {
             self.bucket.change(sandbox, &record.id, |record| record.max_cost = options.max_cost).await?;
         }
         Ok(())
@@ -137,7 +143,11 @@ impl Place for Lambda {
         Ok(Terms { remote, backend: Backend::Namespace, confines: true, suspends: true })
     }
 
-    async fn launch(&self, Launch { name, token, options, note }: Launch, report: &Reporter) -> Result<Station> {
+    async fn launch(
+        &self,
+        Launch { name, token, options, note }: Launch,
+        report: &Reporter,
+    ) -> Result<Station> {
         settings::check(&options)?;
         let (size, account) = (Baseline::for_guest(options.memory, options.cpus)?, self.account().await?);
         let mut record = Record {
@@ -155,7 +165,9 @@ impl Place for Lambda {
         };
         if record.time_left(Some(Use::Launch)).map(|_| options.max_cost.is_some_and(|it| !it.0.is_zero()))? {
             let warnings = Tally::new(&Rates::load()?).bill(&account.region, record.created).warnings;
-            warnings.into_iter().for_each(|it| report(Event::Notice { message: format!("--max-cost may fall short: {it}") }));
+            warnings
+                .into_iter()
+                .for_each(|it| report(Event::Notice { message: format!("--max-cost may fall short: {it}") }));
         }
         // This frees the name from a sandbox that was left behind.
         self.find(&record.name).await?;
@@ -163,7 +175,9 @@ impl Place for Lambda {
         record.created = Timestamp::now();
         account.bucket.create(&record).await?;
         let launched = account.launch(&record, report).await;
-        if launched.is_err() && let Err(error) = account.remove(&record).await {
+        if launched.is_err()
+            && let Err(error) = account.remove(&record).await
+        {
             report(Event::Notice { message: format!("{error}; `marcot cloud clean` removes what is left") });
         }
         Ok(launched?.station(Phase::Running))
@@ -179,11 +193,13 @@ impl Place for Lambda {
         let account = self.account().await?;
         let (microvms, mut stations) = (account.microvms().await?, Vec::new());
         for record in account.bucket.records().await? {
-            stations.extend(match record.lives.last().and_then(|life| microvms.get(&life.id)).map(|it| &it.state) {
-                Some(MicrovmState::Running) => Some(record.station(Phase::Running)),
-                Some(MicrovmState::Suspended) => Some(record.station(Phase::Suspended)),
-                _ => account.station(record).await?,
-            });
+            stations.extend(
+                match record.lives.last().and_then(|life| microvms.get(&life.id)).map(|it| &it.state) {
+                    Some(MicrovmState::Running) => Some(record.station(Phase::Running)),
+                    Some(MicrovmState::Suspended) => Some(record.station(Phase::Suspended)),
+                    _ => account.station(record).await?,
+                },
+            );
         }
         Ok(stations)
     }

@@ -34,17 +34,21 @@ impl Account {
             return Ok(pass);
         }
         let request = self.api.create_microvm_auth_token().microvm_identifier(&life.id);
-        let request = request.expiration_in_minutes(PASS_MINUTES).allowed_ports(PortSpecification::Port(API_PORT));
+        let request =
+            request.expiration_in_minutes(PASS_MINUTES).allowed_ports(PortSpecification::Port(API_PORT));
         let mut reply = request.send().await.map_err(self.failed("get a token for the MicroVM"))?;
         let pass = reply.auth_token.remove(AUTH);
-        let pass = pass.ok_or_else(|| Error::new(Code::Unsupported, format!("AWS gave a token with no {AUTH}")))?;
+        let pass =
+            pass.ok_or_else(|| Error::new(Code::Unsupported, format!("AWS gave a token with no {AUTH}")))?;
         passes().insert(life.id.clone(), (pass.clone(), SystemTime::now()));
         Ok(pass)
     }
 
     pub async fn door(&self, life: &Life) -> Result<Door> {
         let pass = self.pass(life, false).await?;
-        let protocols = format!("lambda-microvms, lambda-microvms.authentication.{pass}, lambda-microvms.port.{API_PORT}");
+        let protocols = format!(
+            "lambda-microvms, lambda-microvms.authentication.{pass}, lambda-microvms.port.{API_PORT}"
+        );
         Ok(Door { url: url(life), headers: vec![("sec-websocket-protocol", protocols)], ..Door::default() })
     }
 
@@ -61,7 +65,10 @@ impl Account {
                 .body(body.to_string().into());
             let exchange = async |request| {
                 let response = self.http.execute(request).await?;
-                Ok::<_, object_store::client::HttpError>((response.status().as_u16(), response.into_body().bytes().await?))
+                Ok::<_, object_store::client::HttpError>((
+                    response.status().as_u16(),
+                    response.into_body().bytes().await?,
+                ))
             };
             outcome = match exchange(request.map_err(Error::internal)?).await {
                 Ok((status, body)) => match serde_json::from_slice(&body) {
@@ -75,18 +82,24 @@ impl Account {
         Err(match outcome {
             Ok(502) => Error::new(Code::GuestFailed, format!("nothing listens in the MicroVM {id} (502)"))
                 .hint(format!("after `marcot cloud terminate {id}` its sandbox comes back on another")),
-            Ok(status @ (401 | 403)) => {
-                Error::new(Code::Unauthorized, format!("a fresh token does not open port {API_PORT} of {id} ({status})"))
-                    .hint("a policy may limit the ports of lambda:CreateMicrovmAuthToken")
+            Ok(status @ (401 | 403)) => Error::new(
+                Code::Unauthorized,
+                format!("a fresh token does not open port {API_PORT} of {id} ({status})"),
+            )
+            .hint("a policy may limit the ports of lambda:CreateMicrovmAuthToken"),
+            Ok(status) => {
+                Error::new(Code::Network, format!("the MicroVM {id} answered {status}")).hint("try again")
             }
-            Ok(status) => Error::new(Code::Network, format!("the MicroVM {id} answered {status}")).hint("try again"),
-            Err(cause) => Error::new(Code::Network, format!("cannot reach the MicroVM {id}: {cause}")).hint("try again"),
+            Err(cause) => {
+                Error::new(Code::Network, format!("cannot reach the MicroVM {id}: {cause}")).hint("try again")
+            }
         })
     }
 
     pub async fn read_meter(&self, life: &Life, token: &str) -> Result<Reading> {
         let reply = self.post(life, token, "/meter", json!({})).await?;
-        let reading = reply.get("suspensions").and_then(|_| serde_json::from_value::<Reading>(reply.clone()).ok());
+        let reading =
+            reply.get("suspensions").and_then(|_| serde_json::from_value::<Reading>(reply.clone()).ok());
         let unknown = || Error::new(Code::Network, format!("the MicroVM {} answered {reply:.200}", life.id));
         Ok(Reading { at: Timestamp::now(), ..reading.ok_or_else(unknown)? })
     }
@@ -109,13 +122,17 @@ impl Account {
             }
             reading => reading?,
         };
-        let is_news = |old: Reading| old.asleep || old.suspensions != reading.suspensions || between(old.at, reading.at) > NOTED;
+        let is_news = |old: Reading| {
+            old.asleep || old.suspensions != reading.suspensions || between(old.at, reading.at) > NOTED
+        };
         if life.reading.is_none_or(is_news) {
             record = self.note_reading(&record, &life, reading).await?;
         }
         let left = record.time_left(None);
         // The deadline was set from the same money, and leaves the caller time to hear why its command ends.
-        if left.as_ref().is_err_and(|it| it.code == Code::LimitExceeded) && between(reading.at, life.deadline) > MARGIN * 2 {
+        if left.as_ref().is_err_and(|it| it.code == Code::LimitExceeded)
+            && between(reading.at, life.deadline) > MARGIN * 2
+        {
             self.terminate(&life.id).await?;
         }
         left.map(|_| life)

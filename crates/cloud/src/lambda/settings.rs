@@ -24,7 +24,8 @@ pub(super) fn variable(name: &str) -> Option<String> {
 
 fn required(name: &str, what: &str) -> Result<String> {
     variable(name).ok_or_else(|| {
-        Error::invalid(format!("{name} is not set")).hint(format!("set it to {what}; docs/lambda.md has the set-up"))
+        Error::invalid(format!("{name} is not set"))
+            .hint(format!("set it to {what}; docs/lambda.md has the set-up"))
     })
 }
 
@@ -32,7 +33,8 @@ fn role(name: &str, what: &str) -> Result<String> {
     let arn = required(name, what)?;
     match arn.splitn(6, ':').collect::<Vec<_>>()[..] {
         ["arn", _, "iam", "", account, role] if account.len() == 12 && role.starts_with("role/") => Ok(arn),
-        _ => Err(Error::invalid(format!("{name} is not the ARN of a role")).hint("write arn:aws:iam::ACCOUNT:role/NAME")),
+        _ => Err(Error::invalid(format!("{name} is not the ARN of a role"))
+            .hint("write arn:aws:iam::ACCOUNT:role/NAME")),
     }
 }
 
@@ -40,7 +42,9 @@ impl Settings {
     pub fn from_env() -> Result<Settings> {
         let url = required("MARCOT_LAMBDA_BUCKET", "s3://BUCKET[/PREFIX], for records, images and history")?;
         let rest = url.strip_prefix("s3://").unwrap_or(&url).trim_end_matches('/');
-        let is_name = |it: &str| !it.is_empty() && it.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-_".contains(&byte));
+        let is_name = |it: &str| {
+            !it.is_empty() && it.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-_".contains(&byte))
+        };
         if !rest.split('/').all(|part| is_name(part) && !part.starts_with('.')) {
             return Err(Error::invalid("MARCOT_LAMBDA_BUCKET is not s3://BUCKET[/PREFIX]")
                 .hint("use letters, digits, `.`, `-` and `_`"));
@@ -100,7 +104,10 @@ pub(super) fn check(options: &Options) -> Result<()> {
     };
     for rule in &options.allow {
         if reaches_the_platform(rule)? {
-            return refuse(&format!("--allow {rule}"), "the role's credentials and the platform's hooks are there");
+            return refuse(
+                &format!("--allow {rule}"),
+                "the role's credentials and the platform's hooks are there",
+            );
         } else if rule.ends_with("/udp") {
             return refuse(&format!("--allow {rule}"), "the platform lets no UDP out");
         }
@@ -109,8 +116,12 @@ pub(super) fn check(options: &Options) -> Result<()> {
         Options { backend: Some(Backend::Vm), .. } => {
             refuse("--backend vm", "each sandbox has a MicroVM to itself, and runs on `namespace` in it")
         }
-        Options { dns, .. } if !dns.is_empty() => refuse("--dns", "the platform lets no UDP out, and has its own resolver"),
-        Options { disk: Some(_), .. } => refuse("--disk", "the disk comes with the size, which --memory and --cpus choose"),
+        Options { dns, .. } if !dns.is_empty() => {
+            refuse("--dns", "the platform lets no UDP out, and has its own resolver")
+        }
+        Options { disk: Some(_), .. } => {
+            refuse("--disk", "the disk comes with the size, which --memory and --cpus choose")
+        }
         _ => Ok(()),
     }
 }
@@ -122,7 +133,10 @@ mod tests {
     #[test]
     fn no_rule_opens_the_metadata_service_or_the_hooks() {
         let allows = |rule: &str| check(&Options { allow: vec![rule.into()], ..Options::default() }).is_ok();
-        for rule in "169.254.169.254 169.254.169.254:80 169.254.170.2/32 169.254.0.0/16 fd00:ec2::254 host host:9000".split(' ') {
+        for rule in
+            "169.254.169.254 169.254.169.254:80 169.254.170.2/32 169.254.0.0/16 fd00:ec2::254 host host:9000"
+                .split(' ')
+        {
             assert!(!allows(rule), "{rule}");
         }
         // The gateway opens no special address for a range that merely spans it.

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use aws_sdk_lambdamicrovms::types::MicrovmState;
 use marcot_api::{
-    CloudClean, CloudCleaned, CloudInventory, CloudResource, Code, Error, JobList, JobState, Microvm, Result, Timestamp,
+    CloudClean, CloudCleaned, CloudInventory, CloudResource, Code, Error, JobList, JobState, Microvm, Result,
+    Timestamp,
 };
 use marcot_cost::LEAST_STORAGE;
 use serde_json::json;
@@ -32,8 +33,16 @@ impl Sweep {
     }
 
     /// A failure does not stop the rest. Tells whether it is gone.
-    async fn remove(&mut self, kind: &str, name: &str, reason: &str, work: impl Future<Output = Result<()>>) -> bool {
-        if !self.dry_run && let Err(error) = work.await {
+    async fn remove(
+        &mut self,
+        kind: &str,
+        name: &str,
+        reason: &str,
+        work: impl Future<Output = Result<()>>,
+    ) -> bool {
+        if !self.dry_run
+            && let Err(error) = work.await
+        {
             self.done.failures += 1;
             self.leave(kind, name, error.message);
             return false;
@@ -46,13 +55,16 @@ impl Sweep {
 impl Account {
     pub async fn inventory(&self, all: bool) -> Result<CloudInventory> {
         let (microvms, records) = (self.microvms().await?, self.bucket.records().await?);
-        let shown = microvms.into_values().filter(|it| all || it.state != MicrovmState::Terminated).map(|it| Microvm {
-            sandbox: owner(&records, &it.microvm_id).map(|record| record.name.clone()),
-            state: it.state.to_string(),
-            image: name_of(&it.image_arn).into(),
-            started: timestamp(&it.started_at),
-            id: it.microvm_id,
-        });
+        let shown =
+            microvms.into_values().filter(|it| all || it.state != MicrovmState::Terminated).map(|it| {
+                Microvm {
+                    sandbox: owner(&records, &it.microvm_id).map(|record| record.name.clone()),
+                    state: it.state.to_string(),
+                    image: name_of(&it.image_arn).into(),
+                    started: timestamp(&it.started_at),
+                    id: it.microvm_id,
+                }
+            });
         Ok(CloudInventory { microvms: shown.collect(), images: self.images().await? })
     }
 
@@ -66,16 +78,27 @@ impl Account {
     }
 
     pub async fn show(&self, id: &str, record: Option<&Record>) -> Result<Microvm> {
-        let seen = self.describe(id).await?.ok_or_else(|| Error::new(Code::NotFound, format!("AWS no longer knows {id}")))?;
+        let seen = self
+            .describe(id)
+            .await?
+            .ok_or_else(|| Error::new(Code::NotFound, format!("AWS no longer knows {id}")))?;
         let (state, image) = (seen.state.to_string(), name_of(&seen.image_arn).into());
-        Ok(Microvm { id: id.into(), sandbox: record.map(|it| it.name.clone()), state, image, started: timestamp(&seen.started_at) })
+        Ok(Microvm {
+            id: id.into(),
+            sandbox: record.map(|it| it.name.clone()),
+            state,
+            image,
+            started: timestamp(&seen.started_at),
+        })
     }
 
     /// It may be a stray one, but never one that is not of this bucket's images.
     pub async fn terminate_named(&self, name: &str) -> Result<Microvm> {
         let (id, record) = match self.named(name).await {
             Ok(record) => (record.life()?.id.clone(), Some(record)),
-            Err(error) if error.code == Code::NotFound && self.microvms().await?.contains_key(name) => (name.into(), None),
+            Err(error) if error.code == Code::NotFound && self.microvms().await?.contains_key(name) => {
+                (name.into(), None)
+            }
             Err(error) => return Err(error),
         };
         self.terminate(&id).await?;
@@ -115,9 +138,10 @@ impl Account {
         Ok(!record.lasting
             && match self.state(life).await? {
                 State::Ending | State::Ended { .. } => true,
-                State::Running if life.reading.is_some() => {
-                    self.read_meter(life, &record.token).await.is_err_and(|error| error.code == Code::GuestFailed)
-                }
+                State::Running if life.reading.is_some() => self
+                    .read_meter(life, &record.token)
+                    .await
+                    .is_err_and(|error| error.code == Code::GuestFailed),
                 _ => false,
             })
     }
@@ -139,10 +163,11 @@ impl Account {
         }
         for (id, microvm) in microvms.iter().filter(|(_, it)| it.state != MicrovmState::Terminated) {
             let end = async {
- self.terminate(id).await?;
- self.until_terminated(id).await
- };
-            let is_new = between(timestamp(&microvm.started_at), now) < SETTLING && microvm.state != MicrovmState::Terminating;
+                self.terminate(id).await?;
+                self.until_terminated(id).await
+            };
+            let is_new = between(timestamp(&microvm.started_at), now) < SETTLING
+                && microvm.state != MicrovmState::Terminating;
             if let Some(record) = kept.iter().find(|it| it.lives.last().is_some_and(|life| life.id == *id)) {
                 sweep.leave("microvm", id, format!("the sandbox {} runs there", record.name));
             } else if !all && is_new && owner(&records, id).is_none() {
@@ -164,16 +189,25 @@ impl Account {
                 sweep.leave("image", name, reason);
             } else if !all && !has_failed && between(image.created, now) < LEAST_STORAGE {
                 sweep.leave("image", name, "its first week is paid for");
-            } else if sweep.remove("image", name, if has_failed { "it failed" } else { "nothing has it" }, delete).await {
+            } else if sweep
+                .remove("image", name, if has_failed { "it failed" } else { "nothing has it" }, delete)
+                .await
+            {
                 let group = format!("/aws/lambda-microvms/{name}");
-                sweep.leave("log_group", &group, format!("AWS made it; aws logs delete-log-group --log-group-name {group}"));
+                sweep.leave(
+                    "log_group",
+                    &group,
+                    format!("AWS made it; aws logs delete-log-group --log-group-name {group}"),
+                );
             }
         }
         for key in if all { self.bucket.keys("images").await? } else { Vec::new() } {
             let name = key.filename().unwrap_or_default().trim_end_matches(".zip");
             if images.iter().all(|image| image.name != name) {
                 let url = self.settings.url(key.as_ref());
-                sweep.remove("objects", &url, "no image was made from it", self.bucket.delete(key.clone())).await;
+                sweep
+                    .remove("objects", &url, "no image was made from it", self.bucket.delete(key.clone()))
+                    .await;
             }
         }
         sweep.leave("objects", &self.settings.url("history"), "marcot never deletes from a remote");

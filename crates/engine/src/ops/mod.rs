@@ -145,7 +145,9 @@ impl Engine {
             R::Gc(it) => json(self.collect(it.caches)),
             R::Fsck(_) => json(self.store()?.fsck()),
             R::Df(_) => json(self.space()),
-            R::EstimateCost(it) => json(marcot_cost::estimate(&it, &marcot_cost::Rates::load()?, Timestamp::now())),
+            R::EstimateCost(it) => {
+                json(marcot_cost::estimate(&it, &marcot_cost::Rates::load()?, Timestamp::now()))
+            }
             R::CloudBuild(_)
             | R::CloudList(_)
             | R::CloudSuspend(_)
@@ -153,8 +155,10 @@ impl Engine {
             | R::CloudTerminate(_)
             | R::CloudKeep(_)
             | R::CloudClean(_)
-            | R::ReportCost(_) => Err(Error::new(Code::Unsupported, "this is only for sandboxes on AWS Lambda MicroVMs")
-                .hint("use `--on lambda` or MARCOT_ON=lambda, and no --host")),
+            | R::ReportCost(_) => {
+                Err(Error::new(Code::Unsupported, "this is only for sandboxes on AWS Lambda MicroVMs")
+                    .hint("use `--on lambda` or MARCOT_ON=lambda, and no --host"))
+            }
             other => self.perform_on_host_files(other, events),
         }
     }

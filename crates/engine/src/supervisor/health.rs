@@ -34,7 +34,7 @@ impl Supervisor {
         let sandbox = self.sandbox().clone();
         let main = sandbox.record.main.and_then(|id| self.jobs.get(&id));
         let is_due =
-            !main.is_some_and(|job| job.ended_at().is_none()) && (anew || sandbox.record.exit_code.is_none());
+            main.is_none_or(|job| job.ended_at().is_some()) && (anew || sandbox.record.exit_code.is_none());
         if is_due {
             let of_run = || match fs_err::read(sandbox.dir.join(MAIN)) {
                 Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(None),

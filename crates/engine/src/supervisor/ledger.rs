@@ -59,3 +59,7 @@ impl Ledger {
         Ok(())
     }
 }
+
+#[cfg(test)]
+#[path = "../models/jobs.rs"]
+mod model;

@@ -200,16 +200,20 @@ impl Supervisor {
             .transpose()?;
         let live = processes == Processes::Restore && !self.visiting;
         let is_origin = target.facts.kind == NodeKind::Base || target.id == sandbox.base;
-        match target.machine {
-            _ if processes == Processes::Keep => self.rewrite(&mut timeline, target.tree).await?,
-            Some(machine) if live && crate::spec::require_memory(&sandbox.record.options, "").is_ok() => {
-                self.launch(&mut timeline, Origin::new(Start::Machine(machine), target.tree), events).await?;
+        let arrive = async {
+            match target.machine {
+                _ if processes == Processes::Keep => self.rewrite(&mut timeline, target.tree).await,
+                Some(machine) if live && crate::spec::require_memory(&sandbox.record.options, "").is_ok() => {
+                    self.launch(&mut timeline, Origin::new(Start::Machine(machine), target.tree), events)
+                        .await
+                }
+                None if live && sandbox.record.history == History::Machine && !is_origin => {
+                    Err(no_machine(target))
+                }
+                _ => self.restart(&mut timeline, target.tree, abandoned, events).await,
             }
-            None if live && sandbox.record.history == History::Machine && !is_origin => {
-                return Err(no_machine(target));
-            }
-            _ => self.restart(&mut timeline, target.tree, abandoned, events).await?,
-        }
+        };
+        self.under_lease(arrive).await?;
 
         crate::mounts::left_alone(&sandbox.record.options).into_iter().for_each(|it| events.notice(it));
         let previous = timeline.head.clone();

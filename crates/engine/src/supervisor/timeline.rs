@@ -15,6 +15,8 @@ use crate::ops::describe::{new_facts, summarize};
 
 /// The pin on [`Timeline::seen`], for when that is no node's tree.
 pub(super) const SEEN: &str = "seen";
+/// While a capture or a move lasts, `gc` can free nothing in the whole home.
+const LONGEST_LEASE: Duration = Duration::from_secs(60 * 60);
 
 /// Where the guest stands in the history.
 pub(super) struct Timeline {
@@ -141,7 +143,26 @@ impl Supervisor {
         }
     }
 
+    /// Does work that holds a lease on the store while it waits for the guest. A guest that draws it out is lost.
+    pub(super) async fn under_lease<T>(&self, work: impl Future<Output = T>) -> T {
+        let limit = async {
+            tokio::time::sleep(LONGEST_LEASE).await;
+            if let Ok(guest) = self.machine() {
+                guest.agent().close("it took an hour over a capture or a restore");
+            }
+            std::future::pending().await
+        };
+        tokio::select! {
+            done = work => done,
+            never = limit => never,
+        }
+    }
+
     async fn try_record(&self, timeline: &mut Timeline, note: &Note, limit: Size) -> Result<Option<Node>> {
+        self.under_lease(self.publish(timeline, note, limit)).await
+    }
+
+    async fn publish(&self, timeline: &mut Timeline, note: &Note, limit: Size) -> Result<Option<Node>> {
         let (guest, store, id) = (self.machine()?, self.store(), self.sandbox().id.clone());
         let with_machine = note.depth != Depth::Files && (note.depth != Depth::Usual || self.keeps_machine());
         if with_machine {

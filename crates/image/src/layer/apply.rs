@@ -6,7 +6,7 @@ use std::collections::HashMap;
 
 use marcot_api::{Code, Error, Result};
 use marcot_store::{
-    Batch, Blob, ByteString, Editor, Entry, Kind, MAX_NAME, MAX_TARGET, Meta, Special, TreeId,
+    Batch, Blob, ByteString, Editor, Entry, Kind, MAX_DEPTH, MAX_NAME, MAX_TARGET, Meta, Special, TreeId,
 };
 use rustix::io::Errno;
 
@@ -117,10 +117,13 @@ impl Applier {
     }
 
     fn make(&mut self, path: &[u8]) -> Result<Vec<u8>> {
+        let resolved = self.editor.resolve(path, true)?;
+        // What leads to it was noted when it was written. Looking at each again costs the square of its depth.
+        if self.written.contains_key(&Digest::of(&resolved)) && self.is_dir(&resolved)? {
+            return Ok(resolved);
+        }
         let mut dir = Vec::new();
-        for name in
-            self.editor.resolve(path, true)?.split(|&byte| byte == b'/').filter(|name| !name.is_empty())
-        {
+        for name in resolved.split(|&byte| byte == b'/').filter(|name| !name.is_empty()) {
             dir = join(&dir, name);
             if !self.is_dir(&dir)? {
                 self.editor.dir(&dir, Meta { mode: 0o755, ..Meta::default() })?;
@@ -182,14 +185,18 @@ impl Applier {
     }
 }
 
+/// Refuses a path that is deeper than any tree, so that neither the rest of its tar nor what leads up to it
+/// has to be worked through. The deepest directory may still have an opaque mark in it.
+pub fn check_depth(path: &[u8]) -> Result<()> {
+    if path.len() <= 2 * MAX_DEPTH || names(path).len() <= MAX_DEPTH + 1 {
+        return Ok(());
+    }
+    let start = path[..MAX_NAME].escape_ascii();
+    Err(Error::new(Code::LimitExceeded, format!("{start}… is more than {MAX_DEPTH} directories deep")))
+}
+
 /// The names in a path, without `.`, and with each `..` taken back but none beyond the root.
-fn clean(path: &[u8]) -> Result<Vec<&[u8]>> {
-    if path.len() > MAX_PATH {
-        return Err(too_long("its path", MAX_PATH));
-    }
-    if path.contains(&0) {
-        return Err(Error::new(Code::Corrupt, "its path has a NUL byte"));
-    }
+fn names(path: &[u8]) -> Vec<&[u8]> {
     let mut parts = Vec::new();
     for part in path.split(|&byte| byte == b'/') {
         match part {
@@ -198,7 +205,18 @@ fn clean(path: &[u8]) -> Result<Vec<&[u8]>> {
             _ => parts.push(part),
         }
     }
-    Ok(parts)
+    parts
+}
+
+/// As [`names`], for a path that a file can have.
+fn clean(path: &[u8]) -> Result<Vec<&[u8]>> {
+    if path.len() > MAX_PATH {
+        return Err(too_long("its path", MAX_PATH));
+    }
+    if path.contains(&0) {
+        return Err(Error::new(Code::Corrupt, "its path has a NUL byte"));
+    }
+    Ok(names(path))
 }
 
 /// The metadata without the attributes that Linux could not hold, that would steer overlayfs, or that belong

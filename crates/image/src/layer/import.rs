@@ -9,6 +9,7 @@ use marcot_api::{Code, Error, Result};
 use marcot_store::{Batch, Blob};
 
 use super::Layer;
+use super::apply::check_depth;
 use super::pipe::{Drain, Feed, Slice, pipe};
 use crate::joined;
 use crate::tar::Shape;
@@ -84,6 +85,7 @@ fn split(
     let mut skeleton = batch.blob_writer();
     let (mut members, mut files) = (0, 0);
     while let Some(member) = tar.next()? {
+        check_depth(&member.path)?;
         skeleton.write_all(&tar.raw)?;
         members += 1;
         if members > MAX_MEMBERS {

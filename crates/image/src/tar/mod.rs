@@ -12,6 +12,7 @@ use marcot_store::{Entry, Kind, Store, TreeId};
 use marcot_store::{Meta, Special};
 
 use crate::content::{copy_range, data_ranges};
+pub use crate::layer::{Ending, Layer, Names, apply, import};
 pub use read::Reader;
 use writer::Writer;
 

@@ -259,7 +259,8 @@ impl Fleet {
                 Err(error) if request.force && matches!(error.code, Code::Network | Code::Interrupted) => {
                     notice(io, format!("{error}, so its last nodes may not be in the remote"));
                 }
-                removed => drop(removed?),
+                Err(error) => return Err(error),
+                Ok(_) => {}
             }
         }
         if request.purge {

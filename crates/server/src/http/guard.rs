@@ -24,12 +24,12 @@ pub fn header(request: &Request, name: impl AsHeaderName) -> Option<&str> {
 }
 
 pub fn given_token(request: &Request) -> Option<Vec<u8>> {
-        let bearer = header(request, AUTHORIZATION).and_then(|value| value.split_once(' '));
-        let bearer = bearer.filter(|it| it.0.eq_ignore_ascii_case("bearer")).map(|it| it.1.trim().into());
-        // A browser can put no other header on a WebSocket.
-        let offered = header(request, SEC_WEBSOCKET_PROTOCOL).unwrap_or_default().split(',');
-        let offered = offered.filter_map(|it| it.trim().strip_prefix("token."));
-        bearer.or(offered.map(|it| percent_decode_str(it).collect()).next())
+    let bearer = header(request, AUTHORIZATION).and_then(|value| value.split_once(' '));
+    let bearer = bearer.filter(|it| it.0.eq_ignore_ascii_case("bearer")).map(|it| it.1.trim().into());
+    // A browser can put no other header on a WebSocket.
+    let offered = header(request, SEC_WEBSOCKET_PROTOCOL).unwrap_or_default().split(',');
+    let offered = offered.filter_map(|it| it.trim().strip_prefix("token."));
+    bearer.or(offered.map(|it| percent_decode_str(it).collect()).next())
 }
 
 fn authority(request: &Request) -> &str {

@@ -26,9 +26,9 @@ use self::keys::Keys;
 pub use self::listener::Listener;
 use self::reply::failure;
 pub use self::reply::{STATUSES, refuse};
-use crate::{Config, Hooks};
 use crate::limits::Gate;
 use crate::service::Service;
+use crate::{Config, Hooks};
 
 /// Guest text is only ever set as text; and if that failed, it could neither run nor load anything.
 const PAGE_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; \

@@ -7,7 +7,7 @@ mod write;
 use marcot_api::{BundleInfo, NodeFacts, Size, TagInfo};
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::read::MAX_OBJECTS;
+pub(crate) use self::read::{MAX_NODE_BYTES, MAX_OBJECTS, check_ratio};
 use crate::{Hash, NodeId, TreeId};
 
 /// The version of the bundles that this build writes, and the newest that it reads.

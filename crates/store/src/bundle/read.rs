@@ -12,11 +12,20 @@ use crate::catalog::GRACE_SECONDS;
 use crate::{Batch, Catalog, NewNode, NodeId, Store, exceeded};
 
 /// The most bytes in the records of a bundle's nodes, which are held in memory.
-const MAX_NODE_BYTES: usize = 256 << 20;
+pub(crate) const MAX_NODE_BYTES: usize = 256 << 20;
 pub(crate) const MAX_OBJECTS: usize = 1 << 24;
-/// Objects may unpack to this many times the size of the bundle, and `SLACK` more. Chunks of zeros come near.
+/// Objects may unpack to this many times their packed size, and `SLACK` more. Chunks of zeros come near.
 const MAX_RATIO: u64 = 8192;
 const SLACK: u64 = 256 << 20;
+
+/// Refuses a decompression bomb.
+pub(crate) fn check_ratio(what: &str, packed: u64, unpacked: u64) -> Result<()> {
+    if unpacked <= packed.saturating_mul(MAX_RATIO).saturating_add(SLACK) {
+        return Ok(());
+    }
+    Err(exceeded(format!("{what} unpacks to more than {MAX_RATIO} times its size"))
+        .hint("nothing was taken from it; marcot writes no such thing, so ask where it came from"))
+}
 
 impl Store {
     /// Loads all of `request.file`, or nothing, and syncs.
@@ -59,9 +68,7 @@ impl Store {
                     exceeded("the bundle has too many nodes or objects").hint("split it, with --have")
                 );
             }
-            if unpacked > frames.position().saturating_mul(MAX_RATIO).saturating_add(SLACK) {
-                return Err(exceeded(format!("the bundle unpacks to more than {MAX_RATIO} times its size")));
-            }
+            check_ratio("the bundle", frames.position(), unpacked)?;
         }
         let untrusted = nodes.iter_mut().filter_map(|node| node.machine.take_if(|_| !request.trust_machine));
         let untrusted_machines = untrusted.count() as u64;

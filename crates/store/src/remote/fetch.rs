@@ -7,13 +7,16 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use marcot_api::{Code, Error, Fetch, Result};
 
 use super::{Places, Remote, at_once};
-use crate::bundle::{BundledNode, Loaded, MAX_OBJECTS, Manifest};
+use crate::bundle::{BundledNode, Loaded, MAX_OBJECTS, Manifest, check_ratio};
 use crate::object::MAX_RECORD;
-use crate::{Batch, Hash, NodeId, Store, check_name, exceeded, to_usize};
+use crate::{Batch, Hash, MAX_DEPTH, NodeId, Store, check_name, exceeded, to_usize};
 
 /// Records this near to each other are read by one request, up to the second size.
 const NEAR: u64 = 4 << 10;
 const MAX_READ: u64 = 8 << 20;
+/// The longest chain of references, each of which costs a request. The largest tree has room for four pages in
+/// each directory of its deepest path.
+const MAX_LEVELS: usize = 5 * MAX_DEPTH;
 
 /// What has been read of a remote's deliveries.
 #[derive(Default)]
@@ -65,6 +68,10 @@ impl Survey {
 }
 
 impl Remote {
+    fn blame(&self, error: Error) -> Error {
+        if error.code == Code::Corrupt { self.damaged(error) } else { error }
+    }
+
     /// The node, and whether `reference` is a tag.
     fn resolve(&self, reference: &str) -> Result<(NodeId, bool)> {
         check_name(reference).map_err(|error| {
@@ -120,11 +127,8 @@ impl Store {
         })?;
         let untrusted = nodes.iter_mut().filter_map(|node| node.machine.take_if(|_| !request.trust_machine));
         let untrusted_machines = untrusted.count() as u64;
-        let roots = nodes.iter().flat_map(|node| [node.tree.0, node.image].into_iter().chain(node.machine));
-        let size = batch.take_objects(remote, &mut survey, roots.collect())?;
-        batch
-            .verify(&nodes)
-            .map_err(|error| if error.code == Code::Corrupt { remote.damaged(error) } else { error })?;
+        let size = batch.take_objects(remote, &mut survey, &nodes)?;
+        batch.verify(&nodes).map_err(|error| remote.blame(error))?;
         let info = manifest.info(new, size);
         batch.commit(|catalog| catalog.publish(&manifest, nodes, request.force))?;
         self.sync()?;
@@ -173,10 +177,19 @@ impl Store {
 }
 
 impl Batch {
-    /// Takes the objects under `level` that are not here, a level at a time. Returns the bytes that it read.
-    fn take_objects(&self, remote: &Remote, survey: &mut Survey, mut level: Vec<Hash>) -> Result<u64> {
-        let (mut seen, read) = (HashSet::new(), AtomicU64::new(0));
+    /// Takes the objects of `nodes` that are not here, a level at a time. Returns the bytes that it read.
+    fn take_objects(&self, remote: &Remote, survey: &mut Survey, nodes: &[BundledNode]) -> Result<u64> {
+        let roots = nodes.iter().flat_map(|node| [node.tree.0, node.image].into_iter().chain(node.machine));
+        let (mut level, mut depth, mut seen) = (Vec::from_iter(roots), 0, HashSet::new());
+        let [read, packed, unpacked] = [0; 3].map(AtomicU64::new);
+        let add =
+            |total: &AtomicU64, more: usize| total.fetch_add(more as u64, Ordering::Relaxed) + more as u64;
         while !level.is_empty() {
+            depth += 1;
+            if depth > MAX_LEVELS {
+                return Err(exceeded(format!("{} has objects more than {MAX_LEVELS} deep", remote.name))
+                    .hint("nothing was taken from it; no tree is that deep, so ask where it came from"));
+            }
             let mut wanted = Vec::new();
             for object in level {
                 if seen.insert(object) && !self.holds(object)? {
@@ -196,8 +209,7 @@ impl Batch {
             let refs = at_once(runs.collect(), |run| {
                 let (pack, start, end) = (run[0].0, run[0].1.start, run[run.len() - 1].1.end);
                 let bytes = remote.shelf.get(&format!("packs/{pack}"), Some(start..end))?.unwrap_or_default();
-                let done = read.fetch_add(bytes.len() as u64, Ordering::Relaxed) + bytes.len() as u64;
-                remote.progress("Fetching from", done, None, false);
+                remote.progress("Fetching from", add(&read, bytes.len()), None, false);
                 let mut refs = Vec::new();
                 for (_, range, hash) in run {
                     let record = bytes
@@ -207,12 +219,17 @@ impl Batch {
                     let object = object.ok_or_else(|| {
                         remote.damaged(format_args!("packs/{pack} is missing or has changed"))
                     })?;
+                    check_ratio(&remote.name, add(&packed, record.len()), add(&unpacked, object.weight()))?;
                     self.put_record(*hash, record, object.refs.is_empty())?;
                     refs.extend(object.refs);
                 }
                 Ok(refs)
             })?;
             level = refs.concat();
+            // A root says how large and how deep its tree is.
+            for node in nodes.iter().take_while(|_| depth == 1) {
+                self.root(node.tree).map_err(|error| remote.blame(error))?;
+            }
         }
         let read = read.into_inner();
         remote.progress("Fetching from", read, Some(read), true);

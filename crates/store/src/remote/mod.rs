@@ -11,12 +11,12 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Mutex;
 
-use marcot_api::{Code, Error, Event, Progress, Reporter, Result};
+use marcot_api::{Code, Error, Event, Progress, Reporter, Result, Size};
 use serde::{Deserialize, Serialize};
 
 pub use self::shelf::{Directory, Shelf};
-use crate::bundle::BundledNode;
-use crate::{Hash, NodeId, locked};
+use crate::bundle::{BundledNode, MAX_NODE_BYTES};
+use crate::{Hash, NodeId, exceeded, locked};
 
 const FORMAT: &str = "format";
 const MAGIC: &str = "marcot remote ";
@@ -25,6 +25,8 @@ const VERSION: u32 = 1;
 const AT_ONCE: usize = 8;
 /// An object's hash, and the length of its record.
 const INDEX_ENTRY: usize = 36;
+/// The most bytes in a file that holds an id or the version.
+const MAX_LINE: usize = 4 << 10;
 
 /// What one push added.
 #[derive(Serialize, Deserialize)]
@@ -77,9 +79,20 @@ impl Remote {
             .hint("nothing was taken from it; push the nodes to a new remote from a host that has them")
     }
 
+    /// All of a file, which is held in memory.
+    fn whole(&self, key: &str, limit: usize) -> Result<Option<Vec<u8>>> {
+        match self.shelf.get(key, Some(0..limit as u64 + 1))? {
+            Some(bytes) if bytes.len() > limit => {
+                Err(exceeded(format!("{key} in {} is larger than {}", self.name, Size(limit as u64)))
+                    .hint("push the nodes to a new remote, fewer at a time"))
+            }
+            bytes => Ok(bytes),
+        }
+    }
+
     /// Whether anything was ever pushed to it.
     fn is_made(&self) -> Result<bool> {
-        let Some(format) = self.shelf.get(FORMAT, None)? else { return Ok(false) };
+        let Some(format) = self.whole(FORMAT, MAX_LINE)? else { return Ok(false) };
         let version =
             str::from_utf8(&format).ok().and_then(|text| text.strip_prefix(MAGIC)?.trim().parse().ok());
         match version {
@@ -104,7 +117,7 @@ impl Remote {
 
     /// A file that is named by the hash of its content.
     fn verified(&self, dir: &str, name: Hash) -> Result<Vec<u8>> {
-        let bytes = self.shelf.get(&format!("{dir}/{name}"), None)?.filter(|bytes| hash(bytes) == name);
+        let bytes = self.whole(&format!("{dir}/{name}"), MAX_NODE_BYTES)?.filter(|bytes| hash(bytes) == name);
         bytes.ok_or_else(|| self.damaged(format_args!("{dir}/{name} is missing or has changed")))
     }
 
@@ -112,7 +125,7 @@ impl Remote {
     fn pointer<T: std::str::FromStr>(&self, key: &str) -> Result<Option<T>> {
         let parse = |bytes: Vec<u8>| str::from_utf8(&bytes).ok()?.trim().parse().ok();
         let read = |bytes| parse(bytes).ok_or_else(|| self.damaged(format_args!("{key} holds no id")));
-        self.shelf.get(key, None)?.map(read).transpose()
+        self.whole(key, MAX_LINE)?.map(read).transpose()
     }
 
     fn delivery_of(&self, node: NodeId) -> Result<Option<Hash>> {

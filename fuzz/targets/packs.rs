@@ -1,0 +1,5 @@
+#![no_main]
+
+use marcot_fuzz::packs::{run, seeds};
+
+libfuzzer_sys::fuzz_target!(init: marcot_fuzz::sow(seeds()), |input: &[u8]| _ = run(input));

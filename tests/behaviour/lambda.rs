@@ -1,1 +1,0 @@
-pub const CASES: &[crate::harness::Case] = &[];
