@@ -8,6 +8,7 @@ use std::fs::{File, TryLockError};
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Weak};
 use std::time::SystemTime;
 
 use marcot_api::Result;
@@ -22,7 +23,13 @@ pub struct Cache {
 /// An entry in use, which is not evicted.
 pub struct Entry {
     pub path: PathBuf,
-    _lock: File,
+    lock: Arc<File>,
+}
+
+impl Entry {
+    pub(crate) fn lock(&self) -> Weak<File> {
+        Arc::downgrade(&self.lock)
+    }
 }
 
 /// Tells one boot of the host from another.
@@ -53,7 +60,7 @@ impl Cache {
 
     fn use_entry(&self, key: &str, lock: File) -> Entry {
         let _ = lock.set_modified(SystemTime::now());
-        Entry { path: self.dir.join(key), _lock: lock }
+        Entry { path: self.dir.join(key), lock: lock.into() }
     }
 
     /// The entry, if there is one. It waits for one that is being made.

@@ -2,10 +2,12 @@
 
 pub mod agent;
 pub mod cache;
+pub mod handover;
 pub mod mounts;
 pub mod namespace;
 pub mod vm;
 
+use std::os::fd::RawFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -104,6 +106,9 @@ pub trait Machine: Send + Sync {
     /// The channel to the agent.
     fn agent(&self) -> &Mux;
 
+    /// The socket that [`Machine::agent`] is driven on. It is open until that is closed.
+    fn channel(&self) -> RawFd;
+
     /// Waits for the next link to the guest's network: one at its start, and another whenever it has moved to
     /// a new QEMU.
     async fn link(&self) -> Result<Link>;
@@ -135,6 +140,9 @@ pub trait Machine: Send + Sync {
 
     /// Waits until the guest has died, and tells how, with its last words. It can be cancelled.
     async fn died(&self) -> String;
+
+    /// Describes the guest for the next program, and changes nothing. Its channel is held, and a VM is paused.
+    async fn hand_over(&self) -> Result<handover::Handover>;
 
     /// Ends the guest, within a bounded time. With `keep`, its writable layer is left whole and synced for
     /// [`Start::Layer`]; otherwise it is discarded.

@@ -69,6 +69,15 @@ impl State {
         lock(&self.memory).names.get(&address).cloned().unwrap_or_default()
     }
 
+    /// What it remembers, oldest first.
+    pub fn learnt(&self) -> Vec<(IpAddr, String)> {
+        lock(&self.memory).order.iter().cloned().collect()
+    }
+
+    pub fn learn(&self, address: IpAddr, name: &str) {
+        lock(&self.memory).learn(address, name);
+    }
+
     /// Ends the lookups that are under way.
     pub fn stop(&self) {
         lock(&self.running).abort_all();

@@ -2,7 +2,8 @@
 
 use std::future::poll_fn;
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::OwnedFd;
 use std::pin::Pin;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
@@ -11,7 +12,7 @@ use std::task::Poll;
 use marcot_api::{Code, EgressEntry, EgressVerdict, Error, PublishedPort, Result, Traffic, Transport};
 use tokio::task::AbortHandle;
 
-use crate::flow::Flows;
+use crate::flow::{Flows, Origin};
 use crate::packet::{Ends, Frame};
 use crate::stack::Stack;
 use crate::upstream::Meter;
@@ -66,6 +67,7 @@ pub(crate) struct Shared {
     is_cut: AtomicBool,
     pub stack: Arc<Mutex<Stack>>,
     pub flows: Flows,
+    pub listeners: inbound::Listeners,
     pub dns: dns::State,
     pub udp: udp::Table,
     pub sent: Meter,
@@ -84,6 +86,7 @@ impl Gateway {
             is_cut: AtomicBool::new(false),
             stack: Arc::default(),
             flows: Flows::default(),
+            listeners: inbound::Listeners::default(),
             dns: dns::State::default(),
             udp: udp::Table::default(),
             sent: Meter::default(),
@@ -122,10 +125,14 @@ impl Gateway {
         if connections == Connections::Drop {
             self.detach();
         }
+        self.drive(wire);
+        Ok(())
+    }
+
+    fn drive(&self, wire: link::Wire) {
         let driver = link::drive(self.shared.clone(), &wire);
         lock(&self.shared.stack).attach(wire);
         lock(&self.tasks).link = Some(Task::spawn(driver));
-        Ok(())
     }
 
     /// Lets go of the link, and ends every connection. Ports stay published.
@@ -203,6 +210,53 @@ impl Gateway {
             true => Err(Error::new(Code::InvalidState, "the sandbox's network has been cut")),
             false => Ok(()),
         }
+    }
+}
+
+/// What it takes to move a guest to the gateway of another program. Its connections do not move.
+impl Gateway {
+    /// With `false`, new connections to the guest wait in their listeners' backlogs.
+    pub fn admit(&self, admit: bool) {
+        self.shared.listeners.closed.send_replace(!admit);
+    }
+
+    /// Whether a connection to the guest is open.
+    pub fn has_callers(&self) -> bool {
+        self.shared.flows.all().iter().any(|flow| match &flow.origin {
+            Origin::Port(port) => port.transport == Transport::Tcp,
+            Origin::Member(_) => true,
+            Origin::Guest(..) => false,
+        })
+    }
+
+    /// As [`Gateway::detach`], but returns the link, with what it has given of its next frame and has yet to take.
+    pub fn unplug(&self) -> Option<(Link, Vec<u8>, Vec<u8>)> {
+        self.shared.flows.all().iter().for_each(|flow| flow.cut());
+        let wire = lock(&self.shared.stack).wire.take();
+        self.detach();
+        wire?.unplug()
+    }
+
+    pub fn replug(&self, unplugged: (Link, Vec<u8>, Vec<u8>)) -> Result<()> {
+        self.check_uncut()?;
+        self.drive(link::Wire::replug(unplugged)?);
+        Ok(())
+    }
+
+    /// Copies of the sockets that it listens on.
+    pub fn listeners(&self) -> Result<Vec<(String, OwnedFd)>> {
+        Ok(self.shared.listeners.copies()?)
+    }
+
+    /// The addresses that the guest has looked up, which its rules for names depend on.
+    pub fn names(&self) -> Vec<(IpAddr, String)> {
+        self.shared.dns.learnt()
+    }
+
+    /// Takes those of an earlier gateway. Each listener serves when the same port or network is asked for.
+    pub fn inherit(&self, listeners: Vec<(String, OwnedFd)>, names: &[(IpAddr, String)]) {
+        lock(&self.shared.listeners.inherited).extend(listeners);
+        names.iter().for_each(|(address, name)| self.shared.dns.learn(*address, name));
     }
 }
 

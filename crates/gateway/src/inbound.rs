@@ -1,8 +1,10 @@
 //! Connections to the guest, and the ports of the host that lead to it.
 
 use std::collections::HashMap;
+use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::sync::Arc;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use marcot_api::{PublishedPort, Result, Transport};
@@ -11,6 +13,7 @@ use socket2::{Domain, Socket, Type};
 use tokio::io::AsyncWriteExt;
 use tokio::io::unix::AsyncFd;
 use tokio::net::TcpStream;
+use tokio::sync::watch;
 
 use crate::flow::{Flow, Origin};
 use crate::gateway::{Shared, Task, cannot_listen};
@@ -25,9 +28,36 @@ pub struct Port {
     _listener: Task,
 }
 
+/// The sockets that the gateway listens on, each under a name that says what for.
+#[derive(Default)]
+pub struct Listeners {
+    open: Mutex<HashMap<String, Weak<AsyncFd<Socket>>>>,
+    /// Those of an earlier gateway.
+    pub inherited: Mutex<HashMap<String, OwnedFd>>,
+    /// New connections wait in the backlogs.
+    pub closed: watch::Sender<bool>,
+}
+
+impl Listeners {
+    pub fn open(&self, name: String, bind: impl FnOnce() -> io::Result<Socket>) -> io::Result<Arc<AsyncFd<Socket>>> {
+        let inherited = lock(&self.inherited).remove(&name);
+        let socket = Arc::new(register(inherited.map_or_else(bind, |socket| Ok(socket.into()))?)?);
+        let mut open = lock(&self.open);
+        open.retain(|_, socket| socket.strong_count() > 0);
+        open.insert(name, Arc::downgrade(&socket));
+        Ok(socket)
+    }
+
+    pub fn copies(&self) -> io::Result<Vec<(String, OwnedFd)>> {
+        let open = lock(&self.open);
+        let alive = open.iter().filter_map(|(name, socket)| Some((name.clone(), socket.upgrade()?)));
+        alive.map(|(name, socket)| Ok((name, socket.get_ref().try_clone()?.into()))).collect()
+    }
+}
+
 pub fn publish(shared: &Arc<Shared>, PortSpec { host, guest, transport }: PortSpec) -> Result<Port> {
-    let listen = || {
-        let is_tcp = transport == Transport::Tcp;
+    let is_tcp = transport == Transport::Tcp;
+    let bind = || {
         let kind = if is_tcp { Type::STREAM } else { Type::DGRAM };
         let socket = Socket::new(Domain::for_address(host), kind.nonblocking(), None)?;
         socket.set_reuse_address(is_tcp)?;
@@ -35,34 +65,43 @@ pub fn publish(shared: &Arc<Shared>, PortSpec { host, guest, transport }: PortSp
             socket.set_only_v6(true)?;
         }
         socket.bind(&host.into())?;
+        if is_tcp {
+            socket.listen(4096)?;
+        }
+        Ok(socket)
+    };
+    let listen = || {
+        let socket = shared.listeners.open(format!("{host}:{guest}/{transport}"), bind)?;
         let published =
-            PublishedPort { host: socket.local_addr()?.as_socket().unwrap_or(host), guest, transport };
+            PublishedPort { host: socket.get_ref().local_addr()?.as_socket().unwrap_or(host), guest, transport };
         let (shared, port) = (shared.clone(), published.clone());
         let listener = if is_tcp {
-            socket.listen(4096)?;
-            Task::spawn(serve_tcp(shared, register(socket)?, port))
+            Task::spawn(serve_tcp(shared, socket, port))
         } else {
-            Task::spawn(serve_udp(shared, Arc::new(register(socket)?), port))
+            Task::spawn(serve_udp(shared, socket, port))
         };
         Ok(Port { published, _listener: listener })
     };
     listen().map_err(|error| cannot_listen(error, host, transport))
 }
 
-pub async fn accept(listener: &AsyncFd<Socket>) -> Socket {
+pub async fn accept(shared: &Shared, listener: &AsyncFd<Socket>) -> Socket {
     loop {
+        drop(listener.readable().await);
+        let _ = shared.listeners.closed.subscribe().wait_for(|closed| !closed).await;
         let accept = |socket: &Socket| socket.accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC);
-        match listener.async_io(tokio::io::Interest::READABLE, accept).await {
+        match listener.try_io(tokio::io::Interest::READABLE, accept) {
             Ok((socket, _)) => return socket,
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
             // Such as a lack of descriptors, which may pass.
             Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
         }
     }
 }
 
-async fn serve_tcp(shared: Arc<Shared>, listener: AsyncFd<Socket>, port: PublishedPort) {
+async fn serve_tcp(shared: Arc<Shared>, listener: Arc<AsyncFd<Socket>>, port: PublishedPort) {
     loop {
-        if let Ok(stream) = TcpStream::from_std(accept(&listener).await.into()) {
+        if let Ok(stream) = TcpStream::from_std(accept(&shared, &listener).await.into()) {
             let socket = upstream::Socket::Tcp(stream);
             connect(&shared, Origin::Port(port.clone()), socket, GATEWAY.v4.into(), port.guest);
         }
@@ -87,10 +126,10 @@ pub fn connect(shared: &Arc<Shared>, origin: Origin, mut socket: upstream::Socke
 }
 
 async fn serve_udp(shared: Arc<Shared>, socket: Arc<AsyncFd<Socket>>, port: PublishedPort) {
-    let mut clients: HashMap<SocketAddr, (Ends, std::sync::Weak<Flow>)> = HashMap::new();
+    let mut clients: HashMap<SocketAddr, (Ends, Weak<Flow>)> = HashMap::new();
     let mut ends_for = |client| {
         let is_open =
-            |(_, flow): &(_, std::sync::Weak<Flow>)| flow.upgrade().is_some_and(|flow| !flow.is_cut());
+            |(_, flow): &(_, Weak<Flow>)| flow.upgrade().is_some_and(|flow| !flow.is_cut());
         if let Some((ends, _)) = clients.get(&client).filter(|known| is_open(known)) {
             return Some(*ends);
         }

@@ -4,7 +4,7 @@ use std::io::{self, IoSlice};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::pin::Pin;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, ready};
 
 use bytes::{Buf, BytesMut};
@@ -42,7 +42,12 @@ pub(crate) struct Wire {
     backlog: Option<BytesMut>,
     /// How many bytes the guest can send at once without loss.
     pub capacity: usize,
+    /// The start of a frame from the guest, while no driver has it.
+    unread: Arc<Mutex<Vec<u8>>>,
 }
+
+/// A link, with what a stream has given of its next frame, and what it has yet to take.
+pub(crate) type Unplugged = (Link, Vec<u8>, Vec<u8>);
 
 impl Wire {
     pub fn new(link: Link) -> io::Result<Wire> {
@@ -62,7 +67,23 @@ impl Wire {
             }
         };
         rustix::io::ioctl_fionbio(&descriptor, true)?;
-        Ok(Wire { descriptor: Arc::new(register(descriptor)?), backlog, capacity })
+        Ok(Wire { descriptor: Arc::new(register(descriptor)?), backlog, capacity, unread: Arc::default() })
+    }
+
+    pub fn replug((link, unread, unsent): Unplugged) -> io::Result<Wire> {
+        let wire = Wire::new(link)?;
+        let backlog = wire.backlog.as_ref().map(|_| unsent[..].into());
+        Ok(Wire { backlog, unread: Arc::new(unread.into()), ..wire })
+    }
+
+    /// Its driver must have been dropped.
+    pub fn unplug(self) -> Option<Unplugged> {
+        let descriptor = Arc::into_inner(self.descriptor)?.into_inner();
+        let unread = std::mem::take(&mut *lock(&self.unread));
+        Some(match self.backlog {
+            Some(unsent) => (Link::Stream(descriptor.into()), unread, unsent.into()),
+            None => (Link::Tap(descriptor), unread, Vec::new()),
+        })
     }
 
     pub fn is_full(&self) -> bool {
@@ -115,13 +136,21 @@ struct Driver {
     is_stream: bool,
     buffer: Vec<u8>,
     sleep: Option<Pin<Box<Sleep>>>,
+    unread: Arc<Mutex<Vec<u8>>>,
+}
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        *lock(&self.unread) = std::mem::take(&mut self.buffer);
+    }
 }
 
 /// Reads the wire, flushes it and keeps the stack's alarm, until the other side closes.
 pub(crate) fn drive(shared: Arc<Shared>, wire: &Wire) -> impl Future<Output = ()> + use<> {
     let (descriptor, is_stream) = (wire.descriptor.clone(), wire.backlog.is_some());
-    let buffer = Vec::with_capacity(LONGEST_FRAME * if is_stream { 3 } else { 1 });
-    let mut driver = Driver { shared, descriptor, is_stream, buffer, sleep: None };
+    let mut buffer = Vec::with_capacity(LONGEST_FRAME * if is_stream { 3 } else { 1 });
+    buffer.append(&mut lock(&wire.unread));
+    let mut driver = Driver { shared, descriptor, is_stream, buffer, sleep: None, unread: wire.unread.clone() };
     async move {
         while std::future::poll_fn(|cx| driver.turn(cx)).await.is_ok() {
             tokio::task::yield_now().await;

@@ -23,7 +23,7 @@ use tokio::task::JoinSet;
 use crate::flow::Origin;
 use crate::gateway::{Shared, Task};
 use crate::packet::Ends;
-use crate::{inbound, register, udp, upstream};
+use crate::{inbound, udp, upstream};
 
 pub(crate) const RANGE: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(10, 213, 0, 0), 16);
 
@@ -148,13 +148,17 @@ pub(crate) fn listen(shared: &Arc<Shared>, network: &Membership) -> Result<Liste
         // A crash leaves it behind.
         let _ = std::fs::remove_file(&path);
         let socket = Socket::new(Domain::UNIX, kind.nonblocking(), None)?;
-        socket.bind(&SockAddr::unix(path)?).map(|()| socket)
+        socket.bind(&SockAddr::unix(path)?)?;
+        if kind == Type::STREAM {
+            socket.listen(4096)?;
+        }
+        Ok(socket)
     };
+    let open = |transport, kind| shared.listeners.open(format!("member/{transport}"), || bind(transport, kind));
     let listen = || {
-        let (tcp, udp) = (bind("tcp", Type::STREAM)?, bind("udp", Type::DGRAM)?);
-        tcp.listen(4096)?;
-        let tcp = Task::spawn(serve_tcp(shared.clone(), register(tcp)?, network.clone()));
-        let udp = Task::spawn(serve_udp(shared.clone(), register(udp)?));
+        let (tcp, udp) = (open("tcp", Type::STREAM)?, open("udp", Type::DGRAM)?);
+        let tcp = Task::spawn(serve_tcp(shared.clone(), tcp, network.clone()));
+        let udp = Task::spawn(serve_udp(shared.clone(), udp));
         Ok(Listener { network: network.clone(), _tasks: [tcp, udp] })
     };
     listen().map_err(|error: io::Error| {
@@ -162,10 +166,10 @@ pub(crate) fn listen(shared: &Arc<Shared>, network: &Membership) -> Result<Liste
     })
 }
 
-async fn serve_tcp(shared: Arc<Shared>, listener: AsyncFd<Socket>, network: Membership) {
+async fn serve_tcp(shared: Arc<Shared>, listener: Arc<AsyncFd<Socket>>, network: Membership) {
     let mut callers = JoinSet::new();
     loop {
-        let socket = OwnedFd::from(inbound::accept(&listener).await);
+        let socket = OwnedFd::from(inbound::accept(&shared, &listener).await);
         let (shared, origin) = (shared.clone(), Origin::Member(network.clone()));
         while callers.try_join_next().is_some() {}
         callers.spawn(async move {
@@ -177,7 +181,7 @@ async fn serve_tcp(shared: Arc<Shared>, listener: AsyncFd<Socket>, network: Memb
     }
 }
 
-async fn serve_udp(shared: Arc<Shared>, socket: AsyncFd<Socket>) {
+async fn serve_udp(shared: Arc<Shared>, socket: Arc<AsyncFd<Socket>>) {
     let deliver = |datagram: &[u8], _| {
         let (&[a, b, c, d, from_high, from_low, to_high, to_low], payload) = datagram.split_first_chunk()?;
         let from = (Ipv4Addr::new(a, b, c, d), u16::from_be_bytes([from_high, from_low]));

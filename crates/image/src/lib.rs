@@ -25,6 +25,7 @@ pub mod tar;
 #[cfg(test)]
 mod tests;
 
+pub use digest::Digest;
 pub use image::Image;
 pub use images::Images;
 pub use local::HostImage;

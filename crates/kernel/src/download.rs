@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use marcot_api::{Code, Error, Event, Progress, Reporter, Result};
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 
-use crate::compression::{MAX_FILE, too_large};
+use crate::compression::too_large;
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
 const BODY_TIMEOUT: Duration = Duration::from_secs(30 * 60);
@@ -42,7 +42,8 @@ impl Drop for Meter<'_> {
     }
 }
 
-pub fn download(url: &str, to: &Path, report: &Reporter) -> Result<()> {
+/// Fetches at most `limit` bytes, and reports the progress as that of `task`.
+pub fn download(url: &str, to: &Path, task: &str, limit: u64, report: &Reporter) -> Result<()> {
     let roots = rustls_native_certs::load_native_certs().certs;
     let roots: Vec<_> = roots.iter().map(|root| Certificate::from_der(root).to_owned()).collect();
     let agent = ureq::Agent::config_builder()
@@ -60,15 +61,15 @@ pub fn download(url: &str, to: &Path, report: &Reporter) -> Result<()> {
         ureq::Error::BadUri(_) | ureq::Error::Http(_) => failed(Code::InvalidArgument, &error),
         _ => failed(Code::Network, &error),
     })?;
-    let mut meter = Meter::start(report, "kernel", response.body().content_length());
+    let mut meter = Meter::start(report, task, response.body().content_length());
     let mut body = response.into_body().into_reader();
     let mut file = fs_err::File::create(to)?;
     let mut buffer = vec![0; 1 << 16];
     let mut done = 0;
     while let count @ 1.. = body.read(&mut buffer).map_err(|error| failed(Code::Network, &error))? {
         done += count as u64;
-        if done > MAX_FILE {
-            return Err(too_large(MAX_FILE));
+        if done > limit {
+            return Err(too_large(limit));
         }
         file.write_all(&buffer[..count])?;
         meter.set(done);

@@ -19,6 +19,7 @@ use std::path::{Path, PathBuf};
 
 use marcot_api::{Code, Error, Event, KernelInfo, KernelSource, Reporter, Result};
 
+pub use crate::download::download;
 use crate::installed::{ELF, Manifest};
 use crate::source::{Fetcher, Host};
 

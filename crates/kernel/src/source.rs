@@ -57,7 +57,7 @@ impl Fetcher<'_> {
             KernelSource::Url { url, sha256 } => {
                 let (expected, shown) = (parse_sha256(sha256)?, without_secrets(url));
                 let path = self.scratch.join("download");
-                download(url, &path, self.report)
+                download(url, &path, "kernel", crate::compression::MAX_FILE, self.report)
                     .and_then(|()| self.file(&path, Some(expected), None, format!("url {shown}")))
                     .map_err(|error| error.context(shown))
             }

@@ -41,7 +41,7 @@ const MAX_LOG: u64 = 16 << 20;
 /// Keeps a server running until it is dropped.
 pub struct Lease {
     pub socket: PathBuf,
-    _lock: File,
+    pub lock: File,
 }
 
 fn open(dir: &Path, name: &str) -> io::Result<File> {
@@ -88,8 +88,8 @@ fn program() -> Result<PathBuf> {
 /// Counts the caller among the users of the server in `dir`, starts it if there is none, and waits for it.
 pub fn join(dir: &Path, file: &Path, alias: &str, report: &Reporter) -> Result<Lease> {
     fs_err::create_dir_all(dir)?;
-    let lease = Lease { socket: dir.join(SOCKET), _lock: open(dir, USERS)? };
-    lease._lock.lock_shared()?;
+    let lease = Lease { socket: dir.join(SOCKET), lock: open(dir, USERS)? };
+    lease.lock.lock_shared()?;
     let (began, mut started) = (Instant::now(), false);
     let failed = |code, what: &str| {
         let log = String::from_utf8_lossy(&std::fs::read(dir.join(LOG)).unwrap_or_default()).into_owned();

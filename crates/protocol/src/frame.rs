@@ -31,7 +31,7 @@ pub(crate) enum Kind {
 }
 
 impl Kind {
-    fn from_byte(byte: u8) -> Option<Kind> {
+    pub fn from_byte(byte: u8) -> Option<Kind> {
         use Kind::*;
         [Hello, Hold, Release, Open, Part, Message, Data, Aside, Credit, End, Stop]
             .get(usize::from(byte))

@@ -98,6 +98,17 @@ impl Keyring {
             .collect()
     }
 
+    /// The values that are looked for in replies, with their placeholders, for the next program's keyring.
+    pub fn sent(&self) -> Vec<(String, Vec<u8>)> {
+        locked(&self.state).sent.iter().cloned().collect()
+    }
+
+    pub fn inherit(&self, sent: Vec<(String, Vec<u8>)>) {
+        let mut state = locked(&self.state);
+        state.sent = sent.into();
+        state.note_values();
+    }
+
     pub fn has(&self, wanted: impl Fn(&Secret) -> bool) -> bool {
         locked(&self.state).entries.iter().any(|entry| wanted(&entry.resolved.secret))
     }

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use marcot_api::{Code, Error, Result};
 use rustix::fs::Access;
 use rustix::process::Pid;
+use serde::{Deserialize, Serialize};
 
 use super::patiently;
 use crate::Limits;
@@ -79,7 +80,9 @@ fn unenforceable(limit: &str, cause: impl std::fmt::Display) -> Error {
 }
 
 /// The cgroups of one guest, which go when this is dropped.
+#[derive(Serialize, Deserialize)]
 pub struct Cgroups {
+    #[serde(skip)]
     dir: PathBuf,
     /// Those that hold limits.
     limiting: Vec<PathBuf>,
@@ -105,6 +108,13 @@ impl Cgroups {
             let most = (u64::from(pids) + AGENT_TASKS).min(MOST_TASKS);
             let _ = cgroups.with(&["pids"]).and_then(|(cgroup, _)| set(&cgroup.join("pids.max"), most));
         }
+        Ok(cgroups)
+    }
+
+    /// Takes over those that this process described while it ran another program.
+    pub fn inherit(dir: &Path, described: serde_json::Value) -> Result<Cgroups> {
+        let mut cgroups: Cgroups = serde_json::from_value(described).map_err(Error::internal)?;
+        cgroups.dir = dir.into();
         Ok(cgroups)
     }
 

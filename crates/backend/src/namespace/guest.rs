@@ -1,6 +1,6 @@
 //! A running guest, as a [`Machine`].
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -16,11 +16,13 @@ use tokio::sync::{oneshot, watch};
 use tokio::time::timeout;
 
 use super::cgroup::Cgroups;
+use super::handover::{Handover, Kept};
 use super::history::Files;
 use super::ids::Ids;
 use super::keeper::{self, Parts};
 use super::process::Init;
 use super::{files_only, layer};
+use crate::handover::{self, Adoption, Kind};
 use crate::{Capture, Host, Launch, Link, Machine, agent};
 
 /// For the agent's first answer, and for killed processes to go.
@@ -38,6 +40,10 @@ async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + '
     tokio::task::spawn_blocking(work).await.map_err(Error::internal)?
 }
 
+fn shut_down() -> Error {
+    Error::new(Code::InvalidState, "the guest was shut down")
+}
+
 /// What blocking threads work on.
 struct Shared {
     /// Taken at the end, so that the overlay can go.
@@ -47,6 +53,10 @@ struct Shared {
 }
 
 impl Shared {
+    fn new(files: Files, cgroups: Cgroups) -> Arc<Shared> {
+        Arc::new(Shared { files: Some(files).into(), changes: watch::Sender::new(0), cgroups: cgroups.into() })
+    }
+
     async fn files<T: Send + 'static>(
         self: &Arc<Self>,
         work: impl FnOnce(&mut Files) -> Result<T> + Send + 'static,
@@ -54,8 +64,7 @@ impl Shared {
         let shared = self.clone();
         blocking(move || {
             let mut files = lock(&shared.files);
-            let files =
-                files.as_mut().ok_or_else(|| Error::new(Code::InvalidState, "the guest was shut down"))?;
+            let files = files.as_mut().ok_or_else(shut_down)?;
             let outcome = work(files)?;
             // Any work may have drained the journal, and left nothing to raise its alarm.
             let count = files.poll()?;
@@ -67,9 +76,10 @@ impl Shared {
 }
 
 /// The guest's processes, which end when this is dropped.
-struct Life {
-    init: Init,
-    ended: watch::Receiver<Option<String>>,
+pub struct Life {
+    pub init: Init,
+    pub ended: watch::Receiver<Option<String>>,
+    pub kept: Kept,
 }
 
 impl Life {
@@ -89,6 +99,7 @@ impl Drop for Life {
 pub struct Guest {
     life: Life,
     agent: Mux,
+    channel: RawFd,
     link: Mutex<Option<oneshot::Receiver<Result<OwnedFd>>>>,
     shared: Arc<Shared>,
     host: Host,
@@ -107,12 +118,11 @@ impl Guest {
         let (their_host, (plugged, link)) = (host.clone(), oneshot::channel());
         (std::thread::Builder::new().name("guest".into()))
             .spawn(move || keeper::keep(&their_host, ids, &launch, started, plugged, &end))?;
-        let Parts { init, channel, files, cgroups } = parts.await.map_err(Error::internal)??;
+        let Parts { init, channel, files, cgroups, kept } = parts.await.map_err(Error::internal)??;
 
         let alarm = files.alarm();
-        let (files, cgroups) = (Mutex::new(Some(files)), Mutex::new(cgroups));
-        let shared = Arc::new(Shared { files, changes: watch::Sender::new(0), cgroups });
-        let life = Life { init, ended };
+        let (shared, socket) = (Shared::new(files, cgroups), channel.as_raw_fd());
+        let life = Life { init, ended, kept };
         let greeting = async {
             channel.set_nonblocking(true)?;
             let (read, write) = tokio::net::UnixStream::from_std(channel)?.into_split();
@@ -133,7 +143,23 @@ impl Guest {
         if let Some(alarm) = alarm? {
             tokio::spawn(drain(shared.clone(), alarm, agent.clone()));
         }
-        Ok(Guest { life, agent, link: Some(link).into(), shared, host: host.clone(), dir, owner, bounded })
+        let (link, host) = (Some(link).into(), host.clone());
+        Ok(Guest { life, agent, channel: socket, link, shared, host, dir, owner, bounded })
+    }
+
+    pub fn adopt(
+        host: &Host,
+        life: Life,
+        files: Files,
+        cgroups: Cgroups,
+        bounded: bool,
+        Adoption { dir, owner, agent, channel, .. }: Adoption,
+    ) -> Result<Guest> {
+        let (alarm, shared) = (files.alarm()?, Shared::new(files, cgroups));
+        if let Some(alarm) = alarm {
+            tokio::spawn(drain(shared.clone(), alarm, agent.clone()));
+        }
+        Ok(Guest { life, agent, channel, link: None.into(), shared, host: host.clone(), dir, owner, bounded })
     }
 
     async fn ask(&self, request: Request) -> Result<()> {
@@ -170,6 +196,10 @@ async fn drain(shared: Arc<Shared>, alarm: OwnedFd, agent: Mux) {
 impl Machine for Guest {
     fn agent(&self) -> &Mux {
         &self.agent
+    }
+
+    fn channel(&self) -> RawFd {
+        self.channel
     }
 
     async fn link(&self) -> Result<Link> {
@@ -237,6 +267,13 @@ impl Machine for Guest {
         }
         self.life.init.kill();
         format!("lost the guest: {error}")
+    }
+
+    async fn hand_over(&self) -> Result<handover::Handover> {
+        let files = lock(&self.shared.files);
+        let files = files.as_ref().ok_or_else(shut_down)?;
+        let guest = Handover::new(&self.life, files, &lock(&self.shared.cgroups), self.bounded)?;
+        Ok(handover::Handover(Kind::Namespace(guest.into())))
     }
 
     async fn shut_down(&self, keep: bool) -> Result<()> {

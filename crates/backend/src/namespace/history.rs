@@ -16,8 +16,8 @@ use crate::Capture;
 pub struct Files {
     store: Store,
     ids: &'static Ids,
-    overlay: Overlay,
-    lower: TreeId,
+    pub overlay: Overlay,
+    pub lower: TreeId,
     /// Without one, each capture reads all of the layer.
     journal: Option<Tracker>,
 }

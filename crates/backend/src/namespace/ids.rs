@@ -7,6 +7,7 @@ use std::sync::OnceLock;
 use marcot_api::{Code, Error, Result};
 use rustix::process::{getegid, geteuid};
 use rustix::thread::CapabilitySet;
+use serde::{Deserialize, Serialize};
 
 /// For real root: the ids above all that systemd and shadow hand out, then those from 2^31 on.
 const UNUSED_IDS: [(u32, u32); 2] = [(0x7000_0000, 0x0ffe_0000), (0x8000_0000, 0x7fff_0000)];
@@ -17,7 +18,7 @@ const MAX_RANGES: usize = 100;
 const NOBODY: u32 = 65534;
 
 /// Ranges of the host's ids, as first and count. The guest's ids run through them from 0 without a gap.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct IdMap(pub Vec<(u32, u32)>);
 
 impl IdMap {
@@ -57,7 +58,7 @@ impl IdMap {
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Ids {
     pub uids: IdMap,
     pub gids: IdMap,
@@ -65,11 +66,17 @@ pub struct Ids {
     pub privileged: bool,
 }
 
+static IDS: OnceLock<Result<Ids>> = OnceLock::new();
+
 impl Ids {
     /// Found once, before the process enters a user namespace.
     pub fn get() -> Result<&'static Ids> {
-        static IDS: OnceLock<Result<Ids>> = OnceLock::new();
         IDS.get_or_init(Ids::find).as_ref().map_err(Error::clone)
+    }
+
+    /// Takes those that this process found while it ran another program.
+    pub fn inherit(ids: Ids) -> Result<&'static Ids> {
+        IDS.get_or_init(|| Ok(ids)).as_ref().map_err(Error::clone)
     }
 
     fn find() -> Result<Ids> {

@@ -1,10 +1,11 @@
 //! The thread that starts a guest and stays with it until it is gone.
 //!
 //! It has a mount namespace of its own, so the overlay is in nobody else's way and is unmounted on nobody
-//! else's time. And the guest's death signal follows the thread that spawned it, not the process.
+//! else's time.
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 
 use marcot_api::Result;
 use rustix::fs::CWD;
@@ -12,6 +13,7 @@ use tokio::sync::{oneshot, watch};
 
 use super::cgroup::{self, Cgroups};
 use super::files::open_dir;
+use super::handover::Kept;
 use super::history::Files;
 use super::ids::Ids;
 use super::layer::Layer;
@@ -20,6 +22,7 @@ use super::mounts::{self, Staged};
 use super::process::{Child, Init};
 use super::userns::refused;
 use super::{disk, own_mounts};
+use crate::cache::Entry;
 use crate::{Host, Launch, Start};
 
 /// The key of the pin that keeps the trees under the layer.
@@ -31,6 +34,7 @@ pub struct Parts {
     pub channel: UnixStream,
     pub files: Files,
     pub cgroups: Cgroups,
+    pub kept: Kept,
 }
 
 /// Sends the guest to `started`, its network to `plugged`, and in the end how it died to `ended`.
@@ -79,7 +83,7 @@ fn start(host: &Host, ids: &'static Ids, launch: &Launch) -> Result<(Parts, Chil
         Start::Fresh => Layer::create(&directories, launch)?,
         _ => Layer::reopen(&directories, launch)?,
     };
-    match run(&directories, launch, &layer, cgroups) {
+    match run(&directories, launch, &layer, &staged, cgroups) {
         Ok((parts, child)) => Ok((parts, child, (layer, staged))),
         Err(error) => {
             layer.abandon();
@@ -93,6 +97,7 @@ fn run(
     directories: &Directories,
     launch: &Launch,
     layer: &Layer,
+    staged: &Staged,
     cgroups: Cgroups,
 ) -> Result<(Parts, Child)> {
     let (store, ids, lower) = (&directories.host.store, Ids::get()?, &layer.lower);
@@ -107,5 +112,7 @@ fn run(
     }
     let files = Files::new(store.clone(), ids, overlay, lower.tree, launch.track.as_ref())?;
     child.started()?;
-    Ok((Parts { init: child.init.clone(), channel, files, cgroups }, child))
+    let locks = lower.entries.iter().chain(&staged.entries).map(Entry::lock).collect();
+    let kept = Kept { console: Arc::downgrade(&child.console), locks };
+    Ok((Parts { init: child.init.clone(), channel, files, cgroups, kept }, child))
 }

@@ -5,6 +5,7 @@ mod checks;
 mod disk;
 mod files;
 mod guest;
+mod handover;
 mod history;
 mod ids;
 mod index;
@@ -36,6 +37,7 @@ use rustix::thread::UnshareFlags;
 
 pub(crate) use self::checks::checks;
 pub use self::files::{remove_tree, tree_size};
+pub(crate) use self::handover::Handover;
 use self::ids::Ids;
 pub(crate) use self::layer::remains;
 pub use self::near::near;

@@ -48,7 +48,7 @@ pub fn bring_stage() -> Result<(), Errno> {
 pub struct Staged {
     at: Option<PathBuf>,
     /// Keeps the assets from being evicted.
-    entries: Vec<Entry>,
+    pub entries: Vec<Entry>,
 }
 
 impl Drop for Staged {

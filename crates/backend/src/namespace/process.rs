@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, PipeReader, Read, Write};
-use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
@@ -15,6 +15,7 @@ use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, pidfd_send_signal, wai
 use super::ids::Ids;
 use super::init::{Descriptors, Plan};
 use super::userns::refused;
+use crate::handover::for_first_thread;
 
 /// Room for a few frames in each direction. The kernel may grant less.
 const CHANNEL_BUFFER: usize = 1 << 20;
@@ -35,6 +36,25 @@ impl AsFd for Init {
 }
 
 impl Init {
+    pub fn new(pid: Pid, pidfd: OwnedFd) -> Init {
+        Init { pid, pidfd: pidfd.into() }
+    }
+
+    /// Passes on what the agent prints until the guest is gone, and tells how it ended.
+    pub fn follow(&self, pipe: &PipeReader, console: &dyn Fn(&[u8])) -> String {
+        let (mut buffer, mut last) = ([0; 4096], Vec::new());
+        while let Ok(length @ 1..) = retry_on_intr(|| rustix::io::read(pipe, &mut buffer)) {
+            console(&buffer[..length]);
+            last.extend_from_slice(&buffer[..length]);
+            last.drain(..last.len().saturating_sub(LAST_WORDS));
+        }
+        let end = self.reap();
+        match String::from_utf8_lossy(&last).trim() {
+            "" => end,
+            words => format!("{end}: {words}"),
+        }
+    }
+
     pub fn kill(&self) {
         let _ = pidfd_send_signal(&self.pidfd, Signal::KILL);
     }
@@ -50,12 +70,12 @@ impl Init {
     }
 }
 
-/// The guest dies when this is dropped, and when the thread that made it ends.
+/// The guest dies when this is dropped, and when this process does.
 pub struct Child {
     pub init: Init,
     control: UnixStream,
     program: File,
-    console: PipeReader,
+    pub console: Arc<PipeReader>,
 }
 
 impl Child {
@@ -81,17 +101,21 @@ impl Child {
         let namespaces = libc::CLONE_NEWUSER | libc::CLONE_NEWPID | libc::CLONE_NEWIPC | libc::CLONE_NEWUTS;
         let flags = libc::c_long::from(namespaces | libc::CLONE_PIDFD | libc::SIGCHLD);
         let mut pidfd: libc::c_int = -1;
-        // SAFETY: without a stack this is a fork, whose child keeps to what `init` says and never returns.
-        let pid = unsafe { libc::syscall(libc::SYS_clone, flags, 0usize, &raw mut pidfd, 0usize, 0usize) };
-        super::checked(pid).map_err(|errno| refused("make the guest's namespaces", errno))?;
-        let Some(pid) = i32::try_from(pid).ok().and_then(Pid::from_raw) else {
-            drop(control);
-            plan.run(&fds)
-        };
+        let pid = for_first_thread(|| {
+            // SAFETY: without a stack this is a fork, whose child keeps to what `init` says and never returns.
+            let pid = unsafe { libc::syscall(libc::SYS_clone, flags, 0usize, &raw mut pidfd, 0usize, 0usize) };
+            super::checked(pid)?;
+            Ok(i32::try_from(pid).ok().and_then(Pid::from_raw).unwrap_or_else(|| {
+                // SAFETY: the child never gets to drop its copy.
+                unsafe { libc::close(control.as_raw_fd()) };
+                plan.run(&fds)
+            }))
+        });
+        let pid = pid?.map_err(|errno: Errno| refused("make the guest's namespaces", errno))?;
         drop(fds);
         // SAFETY: the kernel has just made this descriptor for us.
-        let init = Init { pid, pidfd: Arc::new(unsafe { OwnedFd::from_raw_fd(pidfd) }) };
-        let child = Child { init, control, program, console };
+        let init = Init::new(pid, unsafe { OwnedFd::from_raw_fd(pidfd) });
+        let child = Child { init, control, program, console: console.into() };
         for (file, map) in [("uid_map", &ids.uids), ("gid_map", &ids.gids)] {
             std::fs::write(format!("/proc/{pid}/{file}"), map.for_guest())
                 .map_err(|error| refused("map the guest's ids", error))?;
@@ -127,19 +151,8 @@ impl Child {
         })
     }
 
-    /// Passes on what the agent prints until the guest is gone, and tells how it ended.
-    pub fn follow(mut self, console: &dyn Fn(&[u8])) -> String {
-        let (mut buffer, mut last) = ([0; 4096], Vec::new());
-        while let Ok(length @ 1..) = retry_on_intr(|| rustix::io::read(&mut self.console, &mut buffer)) {
-            console(&buffer[..length]);
-            last.extend_from_slice(&buffer[..length]);
-            last.drain(..last.len().saturating_sub(LAST_WORDS));
-        }
-        let end = self.init.reap();
-        match String::from_utf8_lossy(&last).trim() {
-            "" => end,
-            words => format!("{end}: {words}"),
-        }
+    pub fn follow(self, console: &dyn Fn(&[u8])) -> String {
+        self.init.follow(&self.console, console)
     }
 }
 

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use marcot_api::{Code, Error, Result};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::process::{Pid, WaitOptions, getpid, waitpid};
-use rustix::thread::UnshareFlags;
+use rustix::thread::{self, CapabilitySet, CapabilitySets, UnshareFlags};
 
 use super::ids::{IdMap, Ids, program};
 
@@ -48,6 +48,18 @@ pub fn enter(ids: &Ids) -> Result<()> {
     }
     ENTERED.store(true, Ordering::Relaxed);
     Ok(())
+}
+
+/// Makes the capabilities of a process that has entered the namespace ambient, so that they outlive `exec`; or
+/// takes that back.
+pub fn lend_power(lend: bool) -> Result<(), Errno> {
+    ENTERED.store(true, Ordering::Relaxed);
+    let sets = thread::capabilities(None)?;
+    let inheritable = if lend { sets.permitted } else { CapabilitySet::empty() };
+    thread::set_capabilities(None, CapabilitySets { inheritable, ..sets })?;
+    let each = (0..u64::BITS).map(|bit| CapabilitySet::from_bits_retain(1 << bit));
+    each.filter(|capability| inheritable.contains(*capability))
+        .try_for_each(|capability| thread::configure_capability_in_ambient_set(capability, true))
 }
 
 /// Runs `job`, which must not allocate, in a child that has power over the guest's ids.

@@ -8,7 +8,8 @@ use std::sync::Arc;
 use marcot_api::{Backend, Code, Error, Result};
 use marcot_image::erofs;
 use marcot_protocol::attach::{self, Attachment};
-use marcot_store::Batch;
+use marcot_store::{Batch, Hash, Store};
+use serde::{Deserialize, Serialize};
 
 use super::arguments::SPARE_DISKS;
 use super::disk::{extents, punch};
@@ -18,6 +19,7 @@ use super::pages::PAGE_BYTES;
 use super::share::Share;
 use super::state::disk_size;
 use crate::Launch;
+use crate::handover::Fd;
 use crate::mounts::{self, Source};
 
 /// The machine has room for no more devices.
@@ -32,13 +34,29 @@ pub struct Attached {
     /// What the agent has to put in place.
     pub attachments: Vec<Attachment>,
     writable: Vec<Arc<Volume>>,
+    /// What each of `disks` shows.
+    contents: Vec<Content<Arc<Volume>>>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Content<V> {
+    Assets(Hash),
+    Volume(V),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Handover {
+    /// A volume is its file, its size, and whether it is read-only.
+    disks: Vec<Content<(Fd, u64, bool)>>,
+    share: Option<Share>,
 }
 
 impl Attached {
     pub fn open(batch: &Batch, launch: &Launch) -> Result<Attached> {
         let (mut attached, mut binds, user) = (Attached::default(), Vec::new(), launch.mounts.user);
         for (number, mount) in launch.mounts.list.iter().enumerate() {
-            let (device, kind, version): (Arc<dyn Device>, _, _) = match &mount.source {
+            let (content, kind, version) = match &mount.source {
                 Source::Host { dir, inner } => {
                     binds.extend(mount.binds(number, dir, inner));
                     attached.attachments.push(mount.attachment(attach::Source::Staged(number), user));
@@ -47,7 +65,7 @@ impl Attached {
                 Source::Assets(tree) => {
                     let disk = erofs::build(batch, *tree)?;
                     batch.commit(|catalog| catalog.pin(&launch.owner, ASSETS_PIN, &[disk]))?;
-                    (Arc::new(Assets(erofs::Disk::open((**batch).clone(), disk)?)), "erofs", disk.to_string())
+                    (Content::Assets(disk), "erofs", disk.to_string())
                 }
                 Source::Volume { dir, name, size } => {
                     mounts::require_backend(dir, name, Backend::Vm)?;
@@ -57,20 +75,56 @@ impl Attached {
                     }
                     let at = file.metadata()?;
                     let volume = Arc::new(Volume { file, size: at.len(), read_only: mount.read_only });
-                    attached.writable.extend((!mount.read_only).then(|| volume.clone()));
-                    (volume, "ext4", format!("{} {}.{}", at.ino(), at.mtime(), at.mtime_nsec()))
+                    (Content::Volume(volume), "ext4", format!("{} {}.{}", at.ino(), at.mtime(), at.mtime_nsec()))
                 }
             };
-            let serial = format!("spare{}", attached.disks.len());
-            let source = attach::Source::Disk { serial: serial.clone(), kind: kind.into(), version };
+            let serial = attached.add(batch, content)?;
+            let source = attach::Source::Disk { serial, kind: kind.into(), version };
             attached.attachments.push(mount.attachment(source, user));
-            attached.disks.push((serial, device));
         }
         if attached.disks.len() > MAX_DISKS {
             let message = format!("a VM can have {MAX_DISKS} volumes, of which its assets take one");
             return Err(Error::new(Code::LimitExceeded, message));
         }
         attached.share = (!binds.is_empty()).then(|| Share { binds, user, dir: launch.dir.clone() });
+        Ok(attached)
+    }
+
+    /// Returns the disk's serial number.
+    fn add(&mut self, store: &Store, content: Content<Arc<Volume>>) -> Result<String> {
+        let device: Arc<dyn Device> = match &content {
+            Content::Assets(disk) => Arc::new(Assets(erofs::Disk::open(store.clone(), *disk)?)),
+            Content::Volume(volume) => {
+                self.writable.extend((!volume.read_only).then(|| volume.clone()));
+                volume.clone()
+            }
+        };
+        let serial = format!("spare{}", self.disks.len());
+        self.disks.push((serial.clone(), device));
+        self.contents.push(content);
+        Ok(serial)
+    }
+
+    pub fn hand_over(&self) -> Result<Handover> {
+        let disks = self.contents.iter().map(|content| match content {
+            Content::Assets(disk) => Ok(Content::Assets(*disk)),
+            Content::Volume(it) => Ok(Content::Volume((Fd::of(&it.file)?, it.size, it.read_only))),
+        });
+        Ok(Handover { disks: disks.collect::<Result<_>>()?, share: self.share.clone() })
+    }
+
+    /// The agent has its attachments already.
+    pub fn adopt(store: &Store, Handover { disks, share }: Handover) -> Result<Attached> {
+        let mut attached = Attached { share, ..Attached::default() };
+        for disk in disks {
+            let content = match disk {
+                Content::Assets(disk) => Content::Assets(disk),
+                Content::Volume((file, size, read_only)) => {
+                    Content::Volume(Arc::new(Volume { file: file.take(), size, read_only }))
+                }
+            };
+            attached.add(store, content)?;
+        }
         Ok(attached)
     }
 

@@ -243,8 +243,13 @@ impl Writable {
         lock(&self.sets).writes
     }
 
+    /// Leaves nothing that the file does not hold.
+    pub fn flush(&self) -> Result<()> {
+        self.write_held(&mut lock(&self.held))
+    }
+
     pub fn sync(&self) -> io::Result<()> {
-        self.write_held(&mut lock(&self.held))?;
+        self.flush()?;
         self.file.sync_all()
     }
 }

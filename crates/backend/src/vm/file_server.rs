@@ -51,8 +51,13 @@ const ALLOWED: &[c_long] = &[
     #[cfg(target_arch = "x86_64")] SYS_renameat,
 ];
 
-/// Serves the [`Share`] in `argument` on the listener that is stdin. Stdout is told whether that can begin.
+/// Serves the [`Share`] in `argument` on the listener that is stdin. Stdout is a socket, which says when to
+/// start, and is told whether serving can begin.
 pub fn serve_files(argument: &OsStr) -> ! {
+    // Until then its parent is a thread that is about to end, which must not be the one that it dies with.
+    if rustix::io::retry_on_intr(|| rustix::io::read(io::stdout(), &mut [0])) != Ok(1) {
+        std::process::exit(1)
+    }
     let share = serde_json::from_slice(argument.as_bytes()).map_err(Error::internal);
     let files = share.and_then(|share| confine(&share));
     let _ = serde_json::to_writer(io::stdout(), &files.as_ref().map(drop)).map(|()| io::stdout().flush());

@@ -26,7 +26,7 @@ const SORTED: usize = 1 << 16;
 pub struct Flat {
     pub map: PageMap,
     pub file: File,
-    entry: Entry,
+    pub entry: Entry,
 }
 
 fn prefix(map: PageMap) -> String {

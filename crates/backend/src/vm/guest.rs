@@ -1,5 +1,6 @@
 //! A running guest: how it boots, is restored, is saved, and moves to a new QEMU.
 
+use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::pin::pin;
 use std::sync::Arc;
@@ -12,16 +13,21 @@ use marcot_protocol::edit::Time;
 use marcot_protocol::mux::Mux;
 use marcot_protocol::{Outcome, Request, Setup};
 use marcot_store::{Batch, Hash};
+use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
+use super::attached::{self, Attached};
 use super::disk::Disks;
 use super::flat::Flat;
+use super::layer::Layer;
+use super::machine::Vm;
 use super::pages::{Change, Groups, PAGE, PageMap, Writer};
 use super::platform::{Accelerator, Platform};
-use super::qemu::{Boot, Qemu, Wiring, silence};
+use super::qemu::{self, Boot, Qemu, Wiring, silence};
 use super::ram::{CHUNK, Changed, Ram};
 use super::state::{Description, Root, State};
 use super::{Console, PATIENCE};
+use crate::handover::{Adoption, Fd};
 use crate::{Host, agent};
 
 /// A guest's clock stands still while the guest does. It is set when it may be this far behind.
@@ -44,6 +50,7 @@ pub struct Context {
 #[derive(Clone)]
 pub struct Life {
     pub agent: Mux,
+    pub channel: RawFd,
     qemu: watch::Sender<Arc<Qemu>>,
 }
 
@@ -185,14 +192,62 @@ impl Context {
         limit: Duration,
     ) -> Result<Guest> {
         channel.set_nonblocking(true)?;
+        let socket = channel.as_raw_fd();
         let agent = wait(&qemu, limit, async {
             let (read, write) = tokio::net::UnixStream::from_std(channel)?.into_split();
             Mux::connect(read, write).await.map_err(agent::lost)
         })?;
-        let life = Life { agent, qemu: watch::Sender::new(Arc::new(qemu)) };
+        Ok(self.guest(ram, qemu, wiring, agent, socket))
+    }
+
+    fn guest(&self, ram: Ram, qemu: Qemu, wiring: Wiring, agent: Mux, channel: RawFd) -> Guest {
+        let life = Life { agent, channel, qemu: watch::Sender::new(Arc::new(qemu)) };
         tokio::spawn(life.clone().watch());
         let (journal, saved, identity, stopped_since, lag) = Default::default();
-        Ok(Guest { life, wiring, context: self.clone(), ram, journal, saved, identity, stopped_since, lag })
+        Guest { life, wiring, context: self.clone(), ram, journal, saved, identity, stopped_since, lag }
+    }
+}
+
+/// A stopped guest on its way to the next program. Its next checkpoint is compared with the flat file.
+#[derive(Serialize, Deserialize)]
+pub struct Handover {
+    machine: Description,
+    /// The guest's end.
+    channel: Fd,
+    /// With the lock that keeps its file.
+    flat: (PageMap, Fd),
+    journal: Option<Vec<String>>,
+    identity: Option<Setup>,
+    attached: attached::Handover,
+    qemu: qemu::Handover,
+}
+
+impl Handover {
+    pub(super) fn new(guest: &Guest) -> Result<Handover> {
+        let Guest { wiring, ram, .. } = guest;
+        wiring.disks.writable.flush()?;
+        Ok(Handover {
+            machine: wiring.machine.clone(),
+            channel: Fd::of(&wiring.channel)?,
+            flat: (ram.flat.map, Fd::of_thread(&ram.flat.entry.lock())?),
+            journal: guest.journal.clone(),
+            identity: guest.identity.clone(),
+            attached: wiring.disks.attached.hand_over()?,
+            qemu: guest.life.qemu().hand_over()?,
+        })
+    }
+
+    pub(crate) fn adopt(self, host: &Host, adoption: Adoption) -> Result<Vm> {
+        let Adoption { dir, owner, console, agent, channel, .. } = adoption;
+        let (layer, mut disks) = Layer::reopen(&host.store, &dir, &owner)?;
+        disks.attached = Attached::adopt(&host.store, self.attached)?;
+        let wiring = Wiring { machine: self.machine, disks, channel: self.channel.take(), console: console.clone() };
+        let (flat, qemu) = (Flat::exact(host, self.flat.0, None)?, Qemu::adopt(self.qemu, &wiring)?);
+        let context = Context { host: host.clone(), platform: Arc::new(Platform::get(&host.cache)?), console };
+        let mut guest = context.guest(Ram::new(flat, qemu.pid()), qemu, wiring, agent, channel);
+        (guest.journal, guest.identity) = (self.journal, self.identity);
+        (guest.stopped_since, guest.lag) = (Some(Instant::now()), MAX_LAG * 2);
+        Ok(Vm::new(host.store.clone(), guest, layer))
     }
 }
 

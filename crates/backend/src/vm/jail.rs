@@ -19,6 +19,8 @@ use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
 };
 
+use crate::handover::for_first_thread;
+
 /// The program's user and group in its namespace, and on the host too if we are root.
 const NOBODY: u32 = 65534;
 pub const KVM: &str = "/dev/kvm";
@@ -73,6 +75,9 @@ struct Prepared {
     groups: Option<Vec<Gid>>,
 }
 
+// SAFETY: its pointers are to its own strings.
+unsafe impl Send for Prepared {}
+
 struct View {
     /// Absolute. Without its first byte, it is the place in the new root.
     path: CString,
@@ -82,7 +87,7 @@ struct View {
 }
 
 impl Jail {
-    /// The calling thread must be the child's alone, since the child is killed when that thread ends.
+    /// It changes the calling thread's directory for good. The child is killed when this process ends.
     pub fn spawn(self) -> Result<Child> {
         // The child could not walk to the directory through one that only our capabilities open.
         // SAFETY: this unshares the thread's working directory, and no descriptor.
@@ -100,12 +105,14 @@ impl Jail {
         let namespaces = libc::CLONE_NEWUSER | libc::CLONE_NEWNS | libc::CLONE_NEWNET | libc::CLONE_NEWPID;
         let flags = namespaces | libc::CLONE_NEWIPC | libc::CLONE_NEWUTS | libc::CLONE_PIDFD | libc::SIGCHLD;
         let mut pidfd: RawFd = -1;
+        let pid = for_first_thread(|| {
         // SAFETY: this is a fork. The child makes only system calls, and never returns from this function.
         let pid = unsafe {
             libc::syscall(libc::SYS_clone, flags as libc::c_long, 0usize, &raw mut pidfd, 0usize, 0usize)
         };
         if pid == 0 {
-            drop(go);
+            // SAFETY: the child never gets to drop its copy.
+            unsafe { libc::close(go.as_raw_fd()) };
             let Err((step, errno)) = self.enter(&mut prepared, go_reader.as_fd(), above);
             let errno = errno.raw_os_error().to_le_bytes();
             let _ = rustix::io::writev(&high, &[io::IoSlice::new(&errno), io::IoSlice::new(step.as_bytes())]);
@@ -113,7 +120,8 @@ impl Jail {
             unsafe { libc::_exit(127) }
         }
         let pid = i32::try_from(pid).ok().filter(|pid| *pid > 0).and_then(Pid::from_raw);
-        let pid = pid.ok_or_else(|| forbidden(io::Error::last_os_error()))?;
+        pid.ok_or_else(|| forbidden(io::Error::last_os_error()))
+        })??;
         // SAFETY: the kernel has just opened it for us.
         let child = Child { pid, pidfd: unsafe { OwnedFd::from_raw_fd(pidfd) } };
         drop(high);

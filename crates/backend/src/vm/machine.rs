@@ -1,5 +1,6 @@
 //! The [`Machine`] that the engine drives.
 
+use std::os::fd::RawFd;
 use std::sync::{Arc, Mutex};
 
 use async_trait::async_trait;
@@ -9,9 +10,10 @@ use marcot_protocol::mux::Mux;
 use marcot_protocol::{Outcome, Request, Usage};
 use marcot_store::{Batch, Editor, Hash, Store, TreeId};
 
-use super::guest::{Guest, Life};
+use super::guest::{Guest, Handover, Life};
 use super::layer::Layer;
 use super::{blocking, lock};
+use crate::handover::{self, Kind};
 use crate::{Capture, Link, Machine, agent};
 
 pub struct Vm {
@@ -60,6 +62,10 @@ impl Drop for Vm {
 impl Machine for Vm {
     fn agent(&self) -> &Mux {
         &self.life.agent
+    }
+
+    fn channel(&self) -> RawFd {
+        self.life.channel
     }
 
     async fn link(&self) -> Result<Link> {
@@ -131,6 +137,10 @@ impl Machine for Vm {
 
     async fn died(&self) -> String {
         self.life.died().await
+    }
+
+    async fn hand_over(&self) -> Result<handover::Handover> {
+        self.with(|guest, _, _| Ok(handover::Handover(Kind::Vm(Handover::new(guest)?.into())))).await
     }
 
     async fn shut_down(&self, keep: bool) -> Result<()> {

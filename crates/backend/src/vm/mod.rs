@@ -35,6 +35,7 @@ pub use self::arguments::SPARE_DISKS;
 pub(crate) use self::attached::format_disk;
 pub(crate) use self::checks::checks;
 pub use self::file_server::serve_files;
+pub(crate) use self::guest::Handover;
 pub(crate) use self::layer::remains;
 pub use self::share::SERVE_FILES;
 pub use self::start::release_templates;

@@ -38,7 +38,11 @@ pub trait Device: Send + Sync {
 /// Serves one connection to its end. A device's error goes to `failed`, and reaches the guest as an I/O error.
 pub fn serve(socket: &UnixStream, device: &dyn Device, failed: &mut dyn FnMut(Error)) -> io::Result<()> {
     negotiate(socket, device.is_writable())?;
-    let mut socket = socket;
+    go_on(socket, device, failed)
+}
+
+/// As [`serve`], for a connection that is between two requests.
+pub fn go_on(mut socket: &UnixStream, device: &dyn Device, failed: &mut dyn FnMut(Error)) -> io::Result<()> {
     loop {
         let request: [u8; 28] = receive(socket)?;
         let mut fields = &request[..];

@@ -8,7 +8,7 @@ use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Arc, Mutex, Weak, mpsc};
 use std::thread;
 use std::time::Duration;
 
@@ -16,6 +16,7 @@ use marcot_api::{Code, Error, Result};
 use rustix::event::{PollFd, PollFlags};
 use rustix::fs::MemfdFlags;
 use rustix::process::Pid;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::sync::watch;
 
@@ -23,8 +24,10 @@ use super::arguments::{self, DEVICES_PATH, Descriptors};
 use super::disk::Disks;
 use super::jail::{Child, Jail};
 use super::platform::{Accelerator, Facts};
+use super::share::FileServer;
 use super::state::Description;
 use super::{Console, PATIENCE, lock, nbd};
+use crate::handover::Fd;
 
 const MAX_DEVICE_STATE: u64 = 8 << 20;
 const MAX_MONITOR_LINE: usize = 1 << 20;
@@ -59,6 +62,19 @@ pub struct Qemu {
     incoming: Option<UnixStream>,
     /// Until the gateway takes it. Each QEMU has its own, since one that is killed may have read half a frame.
     pub network: Mutex<Option<UnixStream>>,
+    /// What the threads read: the serial console, QEMU's output and the monitor; and each disk's requests.
+    sockets: (Weak<[UnixStream; 3]>, Vec<Weak<UnixStream>>),
+    file_server: Option<FileServer>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Handover {
+    pid: i32,
+    pidfd: Fd,
+    sockets: [Fd; 3],
+    devices: (Fd, Fd),
+    disks: Vec<Fd>,
+    file_server: Option<(i32, Fd)>,
 }
 
 struct Shared {
@@ -73,6 +89,27 @@ struct Shared {
 
 pub fn memory_file(name: &str) -> io::Result<File> {
     Ok(rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC)?.into())
+}
+
+type Serve = fn(&UnixStream, &dyn nbd::Device, &mut dyn FnMut(Error)) -> io::Result<()>;
+
+fn serve_disk(
+    serve: Serve,
+    socket: UnixStream,
+    (disk, device): (String, Arc<dyn nbd::Device>),
+    console: Console,
+) -> io::Result<Weak<UnixStream>> {
+    let socket = Arc::new(socket);
+    let served = Arc::downgrade(&socket);
+    thread::Builder::new().name(disk.clone()).spawn(move || {
+        let mut shown = 0..SHOWN_ERRORS;
+        serve(&socket, &*device, &mut |error| {
+            if shown.next().is_some() {
+                console(format!("marcot: the {disk} disk: {error}\n").as_bytes());
+            }
+        })
+    })?;
+    Ok(served)
 }
 
 impl Qemu {
@@ -90,21 +127,14 @@ impl Qemu {
         let mut connect = || UnixStream::pair().map(|(ours, theirs)| (ours, pass(theirs.into())));
         let (monitor, serial, network) = (connect()?, connect()?, connect()?);
         let (incoming, incoming_number) = boot.is_none().then(&mut connect).transpose()?.unzip();
-        let mut disks = Vec::new();
+        let (mut disks, mut served) = (Vec::new(), Vec::new());
         for (disk, device) in wiring.disks.devices() {
             let ((socket, number), console) = (connect()?, wiring.console.clone());
             disks.push((disk.clone(), number, device.is_writable()));
-            thread::Builder::new().name(disk.clone()).spawn(move || {
-                let mut shown = 0..SHOWN_ERRORS;
-                nbd::serve(&socket, &*device, &mut |error| {
-                    if shown.next().is_some() {
-                        console(format!("marcot: the {disk} disk: {error}\n").as_bytes());
-                    }
-                })
-            })?;
+            served.push(serve_disk(nbd::serve, socket, (disk, device), console)?);
         }
         let share = wiring.disks.attached.share.as_ref().map(|share| share.serve(wiring.console.clone()));
-        let (share, mourner) = share.transpose()?.unzip();
+        let (share, file_server) = share.transpose()?.unzip();
         let numbers = Descriptors {
             share: share.map(|socket| pass(socket.into())),
             monitor: monitor.1,
@@ -126,13 +156,28 @@ impl Qemu {
             kvm: wiring.machine.accelerator == Accelerator::Kvm,
         };
 
-        let monitor = monitor.0;
+        let sockets = [serial.0, said, monitor.0];
+        let mut qemu = Qemu::listen(|| jail.spawn(), sockets, (ours, theirs), file_server, &wiring.console)?;
+        (qemu.incoming, qemu.network, qemu.sockets.1) = (incoming, Some(network.0).into(), served);
+        Ok(qemu)
+    }
+
+    /// Listens to the process that `start` gives, both on a new thread.
+    fn listen(
+        start: impl FnOnce() -> Result<Child> + Send + 'static,
+        sockets: [UnixStream; 3],
+        devices: (File, File),
+        file_server: Option<FileServer>,
+        console: &Console,
+    ) -> Result<Qemu> {
+        let monitor = sockets[2].try_clone()?;
         monitor.set_write_timeout(Some(PATIENCE))?;
         let (answer, answers) = mpsc::sync_channel(MAX_ANSWERS);
         let (tell, told) = mpsc::channel();
-        let (sockets, console) = ([serial.0, said, monitor.try_clone()?], wiring.console.clone());
+        let (sockets, console) = (Arc::new(sockets), console.clone());
+        let heard = Arc::downgrade(&sockets);
         thread::Builder::new().name("qemu".into()).spawn(move || {
-            let shared = jail.spawn().map(|child| {
+            let shared = start().map(|child| {
                 let (stopped, words, killed_for, ended) = Default::default();
                 Arc::new(Shared { child, stopped, words, killed_for, ended })
             });
@@ -143,11 +188,40 @@ impl Qemu {
             }
         })?;
         let shared = told.recv().map_err(Error::internal)??;
-        if let Some((mourner, shared)) = mourner.zip(Some(shared.clone())) {
-            let _ = mourner.send(Box::new(move |how| shared.kill(how)));
+        if let Some((server, shared)) = file_server.as_ref().zip(Some(shared.clone())) {
+            let _ = server.mourner.send(Box::new(move |how| shared.kill(how)));
         }
-        let (answers, network) = (Mutex::new(answers), Mutex::new(Some(network.0)));
-        Ok(Qemu { shared, monitor, answers, devices: (ours, theirs), incoming, network })
+        let (answers, network, sockets) = (Mutex::new(answers), Mutex::default(), (heard, Vec::new()));
+        Ok(Qemu { shared, monitor, answers, devices, incoming: None, network, sockets, file_server })
+    }
+
+    /// QEMU is stopped, and so has no request to a disk under way.
+    pub fn hand_over(&self) -> Result<Handover> {
+        let ended = || Error::new(Code::GuestFailed, "QEMU has ended");
+        let [serial, said, monitor] = &*self.sockets.0.upgrade().ok_or_else(ended)?;
+        let server = |it: &FileServer| Ok::<_, Error>((it.pid.as_raw_nonzero().get(), Fd::of_thread(&it.said)?));
+        Ok(Handover {
+            pid: self.pid().as_raw_nonzero().get(),
+            pidfd: Fd::of(&self.shared.child.pidfd)?,
+            sockets: [Fd::of(serial)?, Fd::of(said)?, Fd::of(monitor)?],
+            devices: (Fd::of(&self.devices.0)?, Fd::of(&self.devices.1)?),
+            disks: self.sockets.1.iter().map(Fd::of_thread).collect::<Result<_>>()?,
+            file_server: self.file_server.as_ref().map(server).transpose()?,
+        })
+    }
+
+    pub fn adopt(handover: Handover, wiring: &Wiring) -> Result<Qemu> {
+        let Handover { pid, pidfd, sockets, devices, disks, file_server } = handover;
+        let process = |pid| Pid::from_raw(pid).ok_or_else(|| Error::internal("a process has no id"));
+        let (child, console) = (Child { pid: process(pid)?, pidfd: pidfd.0 }, &wiring.console);
+        let server = |(pid, said): (i32, Fd)| FileServer::follow(process(pid)?, said.take(), console.clone());
+        let (devices, server) = ((devices.0.take(), devices.1.take()), file_server.map(server).transpose()?);
+        let mut qemu = Qemu::listen(|| Ok(child), sockets.map(Fd::take), devices, server, console)?;
+        qemu.shared.stopped.store(true, Ordering::SeqCst);
+        for (socket, disk) in disks.into_iter().zip(wiring.disks.devices()) {
+            qemu.sockets.1.push(serve_disk(nbd::go_on, socket.take(), disk, console.clone())?);
+        }
+        Ok(qemu)
     }
 
     pub fn pid(&self) -> Pid {

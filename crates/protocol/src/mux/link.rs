@@ -4,10 +4,11 @@ use std::collections::HashMap;
 use std::io;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use bytes::{Buf, BytesMut};
+use bytes::{Buf, Bytes, BytesMut};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::sync::{Notify, Semaphore, mpsc, watch};
 
+use super::handover::{Held, HeldStream};
 use super::stream::{Address, Stream};
 use crate::VERSION;
 use crate::frame::{Frame, Kind, violation};
@@ -105,14 +106,14 @@ impl Link {
         }
         state.last_stream = id;
         self.push(&mut state, Frame::bare(Kind::Open, id));
-        Ok(self.add_stream(&mut state, id))
+        Ok(self.add_stream(&mut state, id, WINDOW, 0))
     }
 
-    fn add_stream(self: &Arc<Self>, state: &mut State, id: u32) -> Stream {
+    fn add_stream(self: &Arc<Self>, state: &mut State, id: u32, credit: usize, taken: u32) -> Stream {
         let (inbox, frames) = mpsc::unbounded_channel();
-        let credit = Arc::new(Semaphore::new(WINDOW));
-        state.slots.insert(id, Slot { inbox: Some(inbox), unread: 0, credit: credit.clone(), halves: 2 });
-        Stream::new(Address { link: self.clone(), epoch: state.epoch, id }, credit, frames)
+        let credit = Arc::new(Semaphore::new(credit));
+        state.slots.insert(id, Slot { inbox: Some(inbox), unread: taken as usize, credit: credit.clone(), halves: 2 });
+        Stream::new(Address { link: self.clone(), epoch: state.epoch, id }, credit, frames, taken)
     }
 
     /// Queues a stream's frame, unless its epoch is over.
@@ -148,6 +149,44 @@ impl Link {
         }
         state.queue.extend(parked);
         self.queued.notify_one();
+    }
+
+    pub fn mark(&self, mark: &Bytes) {
+        for inbox in self.lock().slots.values().filter_map(|slot| slot.inbox.as_ref()) {
+            let _ = inbox.send(Frame { kind: Kind::Hold, stream: 0, payload: mark.clone() });
+        }
+    }
+
+    pub fn held(&self, version: u32) -> Option<Held> {
+        let state = self.lock();
+        let stream = |(&id, slot): (&u32, &Slot)| {
+            let credit = u32::try_from(slot.credit.available_permits()).ok().filter(|_| !slot.credit.is_closed());
+            Some(HeldStream { id, credit, taken: slot.unread.try_into().ok()?, ended: slot.inbox.is_none() })
+        };
+        let frame = |frame: &Frame| (frame.kind as u8, frame.stream, frame.payload.to_vec().into());
+        Some(Held {
+            version,
+            last_stream: state.last_stream,
+            streams: state.slots.iter().map(stream).collect::<Option<_>>()?,
+            parked: state.parked.as_ref()?.iter().map(frame).collect(),
+        })
+    }
+
+    pub fn adopt(self: &Arc<Self>, held: Held) -> io::Result<HashMap<u32, Stream>> {
+        let frames = held.parked.into_iter().map(|(kind, stream, payload)| {
+            Some(Frame { kind: Kind::from_byte(kind)?, stream, payload: payload.into_vec().into() })
+        });
+        let mut state = self.lock();
+        state.parked = Some(frames.collect::<Option<_>>().ok_or(io::ErrorKind::InvalidData)?);
+        state.last_stream = held.last_stream;
+        let mut streams = HashMap::new();
+        for HeldStream { id, credit, taken, .. } in held.streams {
+            streams.insert(id, self.add_stream(&mut state, id, credit.unwrap_or(0) as usize, taken));
+            if credit.is_none() {
+                state.slots[&id].credit.close();
+            }
+        }
+        Ok(streams)
     }
 
     pub fn close(&self, reason: &str) {
@@ -217,7 +256,7 @@ impl Link {
 
     fn accept(self: &Arc<Self>, id: u32) {
         let mut state = self.lock();
-        let (stream, opened) = (self.add_stream(&mut state, id), state.opened.clone());
+        let (stream, opened) = (self.add_stream(&mut state, id, WINDOW, 0), state.opened.clone());
         drop(state);
         if let Some(opened) = opened {
             let _ = opened.send(stream);

@@ -7,6 +7,7 @@
 //! [`Mux::release`]. A restored copy gets a new [`Mux::connect`] instead, which opens a new epoch: every
 //! stream that the agent still has from before then fails.
 
+mod handover;
 mod link;
 mod stream;
 #[cfg(test)]
@@ -18,6 +19,7 @@ use std::sync::Arc;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::mpsc;
 
+pub use self::handover::{Held, Mark};
 use self::link::Link;
 pub use self::stream::{Item, Receiver, Sender, Stream};
 use crate::frame::{Frame, Kind};

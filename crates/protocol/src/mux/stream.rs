@@ -35,10 +35,11 @@ impl Stream {
         address: Address,
         credit: Arc<Semaphore>,
         frames: mpsc::UnboundedReceiver<Frame>,
+        taken: u32,
     ) -> Stream {
         Stream {
             tx: Sender { address: address.clone(), credit },
-            rx: Receiver { address, frames, taken: 0, parts: Vec::new(), ended: false },
+            rx: Receiver { address, frames, taken, parts: Vec::new(), ended: false },
         }
     }
 }
@@ -61,6 +62,11 @@ pub struct Sender {
 }
 
 impl Sender {
+    /// The stream's number on its channel.
+    pub fn id(&self) -> u32 {
+        self.address.id
+    }
+
     pub async fn send(&mut self, message: &impl Serialize) -> io::Result<()> {
         let encoded = postcard::to_stdvec(message).map_err(io::Error::other)?;
         if encoded.len() > MAX_MESSAGE {
@@ -125,9 +131,10 @@ impl Receiver {
     pub async fn next<M: DeserializeOwned>(&mut self) -> io::Result<Option<Item<M>>> {
         while !self.ended {
             let frame = self.frames.recv().await.ok_or_else(|| self.address.link.broken())?;
-            if frame.kind == Kind::End {
-                self.ended = true;
-                break;
+            // A stream has no `Hold` but a mark.
+            if let Kind::End | Kind::Hold = frame.kind {
+                self.ended = frame.kind == Kind::End;
+                continue;
             }
             self.taken += cost(frame.payload.len());
             if self.taken as usize >= WINDOW / 4 {
