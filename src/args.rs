@@ -31,7 +31,7 @@ Examples:
 Use `marcot help COMMAND` for more about a command.";
 
 #[derive(Parser)]
-#[command(name = "marcot", bin_name = "marcot", version, about, styles = STYLES, max_term_width = 110)]
+#[command(name = "marcot", bin_name = "marcot", version = crate::VERSION, about, styles = STYLES, max_term_width = 110)]
 #[command(after_help = EXAMPLES)]
 pub struct Cli {
     /// Print one JSON object; with --follow, one a line
@@ -133,7 +133,7 @@ pub fn explain(error: &clap::Error, manner: Manner) -> Status {
         // Where the text cannot be written, nothing else can be said either.
         _ if !manner.json => drop(error.print()),
         ErrorKind::DisplayHelp => out.data(&json!({ "help": error.to_string() })),
-        ErrorKind::DisplayVersion => out.data(&json!({ "version": env!("CARGO_PKG_VERSION") })),
+        ErrorKind::DisplayVersion => out.data(&json!({ "version": crate::VERSION })),
         _ if manner.runs_command => out.error(&usage_error(error).started(Started::No)),
         _ => out.error(&usage_error(error)),
     }

@@ -18,6 +18,12 @@ use marcot::api::{Result, Started};
 use crate::args::{Cli, Manner};
 use crate::output::Output;
 
+/// `upgrade` goes by it, so a build between two releases may be given one of its own.
+const VERSION: &str = match option_env!("MARCOT_BUILD_VERSION") {
+    Some(version) => version,
+    None => env!("CARGO_PKG_VERSION"),
+};
+
 /// How a verb ended, short of an error.
 type Status = u8;
 

@@ -105,7 +105,7 @@ pub fn manifest() -> Value {
     let root = Command::of(&crate::args::tree());
     json!({
         "name": root.name,
-        "version": env!("CARGO_PKG_VERSION"),
+        "version": crate::VERSION,
         "options": root.options,
         "commands": root.commands,
         "error_codes": error_codes(),

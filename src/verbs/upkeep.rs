@@ -6,9 +6,10 @@ use std::path::PathBuf;
 use clap::{Args, Subcommand};
 use marcot::api::{self, RestartPolicy, Result, Span, Unit};
 
-use crate::Status;
 use crate::args::one_of;
+use crate::output::Envelope;
 use crate::session::Session;
+use crate::{FAILURE, SUCCESS, Status};
 
 const SUPERVISE: &str = "\
 It runs in the foreground, and ending it leaves the sandbox as it is. A sandbox that you stop stays stopped.
@@ -17,6 +18,14 @@ Examples:
   marcot run -d --name web -p 8080:80 nginx && marcot supervise web --health-port 80
   marcot supervise box --restart always -- python3 worker.py
   marcot supervise web --health-cmd 'wget -qO- localhost/ready' --install";
+
+const UPGRADE: &str = "\
+Without a source it only switches what still runs a replaced program, as after a package manager's upgrade.
+
+Examples:
+  marcot upgrade https://releases.example.com/marcot --key marcot.pub
+  marcot upgrade /mnt/releases --key marcot.pub --every 1h
+  apt install ./marcot.deb && marcot upgrade";
 
 const HEALTH: &str = "Health";
 
@@ -28,7 +37,8 @@ pub enum Verb {
     #[command(after_help = SUPERVISE)]
     Supervise(Supervise),
     /// Switch to a newer release, keeping all that runs
-    Upgrade,
+    #[command(after_help = UPGRADE)]
+    Upgrade(Upgrade),
 }
 
 #[derive(Args)]
@@ -80,11 +90,30 @@ pub struct Supervise {
     health_start_period: Option<Span>,
 }
 
+#[derive(Args)]
+pub struct Upgrade {
+    /// The URL or the directory of a release
+    #[arg(env = "MARCOT_RELEASES", hide_env_values = true)]
+    source: Option<String>,
+    /// The minisign public key that the release must be signed with, or its file
+    #[arg(long, env = "MARCOT_RELEASE_KEY", hide_env_values = true)]
+    key: Option<String>,
+    /// Print the version that the source offers, and change nothing
+    #[arg(long, conflicts_with = "every")]
+    check: bool,
+    /// Keep running, and look again after this long
+    #[arg(long, value_name = "DURATION")]
+    every: Option<Span>,
+    /// How long to keep trying with a sandbox that is busy [default: 1m]
+    #[arg(long, value_name = "DURATION")]
+    wait: Option<Span>,
+}
+
 impl Verb {
     pub async fn run(self, session: &Session<'_>) -> Result<Status> {
         match self {
             Verb::Supervise(it) => it.run(session).await,
-            Verb::Upgrade => session.print(api::Upgrade::default(), super::nothing).await,
+            Verb::Upgrade(it) => it.run(session).await,
         }
     }
 }
@@ -112,5 +141,22 @@ impl Supervise {
         };
         let file = |it: &api::Supervised| it.unit.as_ref().map(|file| format!("{}\n", file.display()));
         session.print(request, |reply| file(reply).unwrap_or_default()).await
+    }
+}
+
+impl Upgrade {
+    async fn run(self, session: &Session<'_>) -> Result<Status> {
+        let (Upgrade { source, key, check, every, wait }, out) = (self, session.out);
+        let done = session
+            .ask(api::Upgrade { program: std::env::current_exe()?, source, key, check, every, wait })
+            .await?;
+        let error = done.failures.first();
+        if out.json {
+            out.envelope(&Envelope { ok: error.is_none(), data: Some(&done), error });
+        } else {
+            done.failures.iter().for_each(|error| out.error(error));
+            out.write(format!("{}\n", done.offered.as_ref().unwrap_or(&done.version)));
+        }
+        Ok(if error.is_none() { SUCCESS } else { FAILURE })
     }
 }

@@ -116,7 +116,8 @@ impl Handover {
 /// has returned.
 pub(crate) fn for_first_thread<T: Send>(spawn: impl FnOnce() -> T + Send) -> io::Result<T> {
     let (thread, spawned) = std::thread::scope(|scope| {
-        let thread = std::thread::Builder::new().spawn_scoped(scope, || (rustix::thread::gettid(), spawn()))?;
+        let thread =
+            std::thread::Builder::new().spawn_scoped(scope, || (rustix::thread::gettid(), spawn()))?;
         thread.join().map_err(|_| io::Error::other("the thread that starts the guest failed"))
     })?;
     // A thread can be joined a moment before the kernel passes its children on.

@@ -17,6 +17,7 @@ mod models;
 mod mounts;
 mod network;
 mod ops;
+pub mod program;
 mod sandbox;
 mod secrets;
 mod served;
@@ -31,6 +32,8 @@ use std::sync::{Arc, OnceLock};
 use marcot_api::{Error, Result};
 use marcot_backend::Host;
 use marcot_store::Store;
+
+pub use marcot_backend::handover::Fd;
 
 pub use crate::bootstrap::{Admission, Bootstrap, Offer};
 use crate::home::Home;

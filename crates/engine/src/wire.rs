@@ -10,18 +10,24 @@ use std::os::fd::AsRawFd;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use bytes::{Buf, BufMut, Bytes};
+use bytes::buf::Chain;
+use bytes::{Buf, BufMut, Bytes, BytesMut};
 use marcot_api::{Command, Event, Exec, Input, Request, Result, Update};
+use marcot_backend::handover::Fd;
 use marcot_secrets::Resolved;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 use tokio::net::UnixStream;
 use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 
 use crate::sandbox::Dir;
 
 const MAX_PART: usize = 256 << 20;
+const LENGTHS: usize = 8;
+const READ_AHEAD: usize = 8 << 10;
+/// How soon a peer is missed whose messages are not being read.
+const PROBE: Duration = Duration::from_millis(250);
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -52,6 +58,8 @@ pub(crate) enum Order {
     Update(Update, Vec<Resolved>),
     /// Replies with the values that callers have supplied.
     HeldSecrets,
+    /// Has the supervisor execute this program, if it runs a replaced one. Replies whether it has.
+    Switch(PathBuf),
     /// The first call on the tether, the socket that a supervisor is born with. If the tether closes
     /// before `Keep`, a disposable sandbox is removed.
     Boot(Vec<Resolved>),
@@ -90,9 +98,25 @@ impl Message {
     }
 }
 
-pub(crate) struct Reader(BufReader<OwnedReadHalf>);
+/// Receiving can be cancelled without loss.
+pub(crate) struct Reader {
+    socket: OwnedReadHalf,
+    unread: BytesMut,
+}
 
-pub(crate) struct Writer(OwnedWriteHalf);
+/// What a cancelled send leaves goes out before the next.
+pub(crate) struct Writer {
+    socket: OwnedWriteHalf,
+    unsent: Chain<Bytes, Bytes>,
+}
+
+/// A connection on its way to the next program.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Handover {
+    socket: Fd,
+    unread: Fd,
+    unsent: Fd,
+}
 
 pub(crate) struct Connection {
     pub reader: Reader,
@@ -104,7 +128,26 @@ impl Connection {
         // Fewer wake-ups for bulk data. The kernel caps it silently.
         let _ = rustix::net::sockopt::set_socket_send_buffer_size(&socket, 1 << 20);
         let (read, write) = socket.into_split();
-        Connection { reader: Reader(BufReader::new(read)), writer: Writer(write) }
+        Connection {
+            reader: Reader { socket: read, unread: BytesMut::new() },
+            writer: Writer { socket: write, unsent: Bytes::new().chain(Bytes::new()) },
+        }
+    }
+
+    pub fn hand_over(&self) -> io::Result<Handover> {
+        let Connection { reader, writer: Writer { unsent, .. } } = self;
+        Ok(Handover {
+            socket: Fd::of(reader.socket.as_ref())?,
+            unread: Fd::holding([&reader.unread[..]])?,
+            unsent: Fd::holding([&unsent.first_ref()[..], unsent.last_ref()])?,
+        })
+    }
+
+    pub fn adopt(Handover { socket, unread, unsent }: Handover) -> io::Result<Connection> {
+        let mut connection = Connection::new(UnixStream::from_std(socket.take())?);
+        connection.reader.unread = unread.content()?[..].into();
+        *connection.writer.unsent.first_mut() = unsent.content()?.into();
+        Ok(connection)
     }
 }
 
@@ -115,40 +158,79 @@ pub(crate) fn socket_path(dir: &Dir) -> io::Result<(PathBuf, File)> {
 }
 
 impl Writer {
-    pub async fn send(&mut self, mut message: Message) -> io::Result<()> {
+    pub async fn send(&mut self, message: Message) -> io::Result<()> {
+        self.queue(message)?;
+        self.flush().await
+    }
+
+    pub fn queue(&mut self, mut message: Message) -> io::Result<()> {
         let data = message.data().map(std::mem::take).unwrap_or_default();
         let json = serde_json::to_vec(&message)?;
-        let mut lengths = Vec::new();
-        for length in [json.len(), data.len()] {
-            let length = u32::try_from(length).ok().filter(|_| length <= MAX_PART);
-            lengths.put_u32_le(length.ok_or(io::ErrorKind::ArgumentListTooLong)?);
-        }
-        self.0.write_all_buf(&mut Buf::chain(&lengths[..], &json[..]).chain(data)).await
+        let length = |length| u32::try_from(length).ok().filter(|_| length <= MAX_PART);
+        let lengths = length(json.len()).zip(length(data.len())).ok_or(io::ErrorKind::ArgumentListTooLong)?;
+        let mut head = Vec::with_capacity(self.unsent.remaining() + LENGTHS + json.len());
+        head.put(&mut self.unsent);
+        head.put_u32_le(lengths.0);
+        head.put_u32_le(lengths.1);
+        head.extend(json);
+        self.unsent = Bytes::from(head).chain(data);
+        Ok(())
+    }
+
+    pub async fn flush(&mut self) -> io::Result<()> {
+        self.socket.write_all_buf(&mut self.unsent).await
     }
 }
 
 impl Reader {
-    /// It cannot be cancelled without losing the connection.
     pub async fn receive(&mut self) -> io::Result<Message> {
-        let (json, data) = (self.0.read_u32_le().await?, self.0.read_u32_le().await?);
-        let mut message: Message = serde_json::from_slice(&self.part(json).await?)?;
-        let data = self.part(data).await?;
+        self.fill(LENGTHS).await?;
+        let mut lengths = &self.unread[..];
+        let (json, data) = (lengths.get_u32_le() as usize, lengths.get_u32_le() as usize);
+        if json.max(data) > MAX_PART {
+            return Err(io::ErrorKind::InvalidData.into());
+        }
+        self.fill(LENGTHS + json + data).await?;
+        let mut message: Message = serde_json::from_slice(&self.unread.split_to(LENGTHS + json)[LENGTHS..])?;
+        let data = self.unread.split_to(data).freeze();
         if let Some(field) = message.data() {
-            *field = data.into();
+            *field = data;
         }
         Ok(message)
     }
 
-    async fn part(&mut self, length: u32) -> io::Result<Vec<u8>> {
-        let length =
-            Some(length as usize).filter(|length| *length <= MAX_PART).ok_or(io::ErrorKind::InvalidData)?;
-        let mut part = Vec::with_capacity(length).limit(length);
-        while part.has_remaining_mut() {
-            if self.0.read_buf(&mut part).await? == 0 {
+    async fn fill(&mut self, length: usize) -> io::Result<()> {
+        while let Some(missing @ 1..) = length.checked_sub(self.unread.len()) {
+            if self.unread.capacity() < length {
+                // A buffer of its own for each large message, so that its data is never copied.
+                let old =
+                    std::mem::replace(&mut self.unread, BytesMut::with_capacity(length.max(READ_AHEAD)));
+                self.unread.put(old);
+            }
+            if self.socket.read_buf(&mut (&mut self.unread).limit(missing.max(READ_AHEAD))).await? == 0 {
                 return Err(io::ErrorKind::UnexpectedEof.into());
             }
         }
-        Ok(part.into_inner())
+        Ok(())
+    }
+
+    /// Drops all that comes, until the peer has gone.
+    pub async fn until_closed(&mut self) -> io::Error {
+        loop {
+            if let Err(error) = self.receive().await {
+                return error;
+            }
+        }
+    }
+
+    /// Waits until the peer has gone, and reads nothing.
+    pub async fn hung_up(&self) -> io::Error {
+        loop {
+            tokio::time::sleep(PROBE).await;
+            if self.socket.ready(Interest::READABLE).await.map_or(true, |it| it.is_read_closed()) {
+                return io::ErrorKind::UnexpectedEof.into();
+            }
+        }
     }
 }
 

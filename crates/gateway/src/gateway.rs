@@ -230,14 +230,14 @@ impl Gateway {
     }
 
     /// As [`Gateway::detach`], but returns the link, with what it has given of its next frame and has yet to take.
-    pub fn unplug(&self) -> Option<(Link, Vec<u8>, Vec<u8>)> {
+    pub fn unplug(&self) -> Option<link::Unplugged> {
         self.shared.flows.all().iter().for_each(|flow| flow.cut());
         let wire = lock(&self.shared.stack).wire.take();
         self.detach();
         wire?.unplug()
     }
 
-    pub fn replug(&self, unplugged: (Link, Vec<u8>, Vec<u8>)) -> Result<()> {
+    pub fn replug(&self, unplugged: link::Unplugged) -> Result<()> {
         self.check_uncut()?;
         self.drive(link::Wire::replug(unplugged)?);
         Ok(())

@@ -39,7 +39,11 @@ pub struct Listeners {
 }
 
 impl Listeners {
-    pub fn open(&self, name: String, bind: impl FnOnce() -> io::Result<Socket>) -> io::Result<Arc<AsyncFd<Socket>>> {
+    pub fn open(
+        &self,
+        name: String,
+        bind: impl FnOnce() -> io::Result<Socket>,
+    ) -> io::Result<Arc<AsyncFd<Socket>>> {
         let inherited = lock(&self.inherited).remove(&name);
         let socket = Arc::new(register(inherited.map_or_else(bind, |socket| Ok(socket.into()))?)?);
         let mut open = lock(&self.open);
@@ -72,8 +76,11 @@ pub fn publish(shared: &Arc<Shared>, PortSpec { host, guest, transport }: PortSp
     };
     let listen = || {
         let socket = shared.listeners.open(format!("{host}:{guest}/{transport}"), bind)?;
-        let published =
-            PublishedPort { host: socket.get_ref().local_addr()?.as_socket().unwrap_or(host), guest, transport };
+        let published = PublishedPort {
+            host: socket.get_ref().local_addr()?.as_socket().unwrap_or(host),
+            guest,
+            transport,
+        };
         let (shared, port) = (shared.clone(), published.clone());
         let listener = if is_tcp {
             Task::spawn(serve_tcp(shared, socket, port))
@@ -128,8 +135,7 @@ pub fn connect(shared: &Arc<Shared>, origin: Origin, mut socket: upstream::Socke
 async fn serve_udp(shared: Arc<Shared>, socket: Arc<AsyncFd<Socket>>, port: PublishedPort) {
     let mut clients: HashMap<SocketAddr, (Ends, Weak<Flow>)> = HashMap::new();
     let mut ends_for = |client| {
-        let is_open =
-            |(_, flow): &(_, Weak<Flow>)| flow.upgrade().is_some_and(|flow| !flow.is_cut());
+        let is_open = |(_, flow): &(_, Weak<Flow>)| flow.upgrade().is_some_and(|flow| !flow.is_cut());
         if let Some((ends, _)) = clients.get(&client).filter(|known| is_open(known)) {
             return Some(*ends);
         }

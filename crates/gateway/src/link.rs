@@ -47,7 +47,7 @@ pub(crate) struct Wire {
 }
 
 /// A link, with what a stream has given of its next frame, and what it has yet to take.
-pub(crate) type Unplugged = (Link, Vec<u8>, Vec<u8>);
+pub type Unplugged = (Link, Vec<u8>, Vec<u8>);
 
 impl Wire {
     pub fn new(link: Link) -> io::Result<Wire> {
@@ -150,7 +150,8 @@ pub(crate) fn drive(shared: Arc<Shared>, wire: &Wire) -> impl Future<Output = ()
     let (descriptor, is_stream) = (wire.descriptor.clone(), wire.backlog.is_some());
     let mut buffer = Vec::with_capacity(LONGEST_FRAME * if is_stream { 3 } else { 1 });
     buffer.append(&mut lock(&wire.unread));
-    let mut driver = Driver { shared, descriptor, is_stream, buffer, sleep: None, unread: wire.unread.clone() };
+    let mut driver =
+        Driver { shared, descriptor, is_stream, buffer, sleep: None, unread: wire.unread.clone() };
     async move {
         while std::future::poll_fn(|cx| driver.turn(cx)).await.is_ok() {
             tokio::task::yield_now().await;

@@ -154,7 +154,8 @@ pub(crate) fn listen(shared: &Arc<Shared>, network: &Membership) -> Result<Liste
         }
         Ok(socket)
     };
-    let open = |transport, kind| shared.listeners.open(format!("member/{transport}"), || bind(transport, kind));
+    let open =
+        |transport, kind| shared.listeners.open(format!("member/{transport}"), || bind(transport, kind));
     let listen = || {
         let (tcp, udp) = (open("tcp", Type::STREAM)?, open("udp", Type::DGRAM)?);
         let tcp = Task::spawn(serve_tcp(shared.clone(), tcp, network.clone()));

@@ -98,6 +98,15 @@ impl Keyring {
             .collect()
     }
 
+    /// Every value, with what is left of its lifetime.
+    pub fn all(&self) -> Vec<Resolved> {
+        let aged = |entry: &Entry| {
+            let left = entry.due.map(|due| due.saturating_duration_since(Instant::now()));
+            Resolved { lifetime: left.or(entry.resolved.lifetime), ..entry.resolved.clone() }
+        };
+        locked(&self.state).entries.iter().map(aged).collect()
+    }
+
     /// The values that are looked for in replies, with their placeholders, for the next program's keyring.
     pub fn sent(&self) -> Vec<(String, Vec<u8>)> {
         locked(&self.state).sent.iter().cloned().collect()

@@ -2,6 +2,7 @@
 //!
 //! Nothing here knows one operation from another, or what a caller may have: that is the client's business.
 
+mod door;
 mod hooks;
 mod http;
 mod limits;
@@ -11,21 +12,26 @@ mod service;
 mod session;
 mod socket;
 mod sole;
+mod succession;
 mod token;
 
+use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use marcot::api::{Backend, Options};
 use marcot::{Client, Grant, On, Result};
+use marcot_engine::Fd;
 use serde::Serialize;
 use tokio::signal::unix::{SignalKind, signal};
 
+use crate::door::Door;
 pub use crate::hooks::Hooks;
 pub use crate::limits::Limits;
 pub use crate::openapi::openapi;
 use crate::service::Service;
+use crate::succession::{Inheritance, Rank, Role, Succession};
 
 /// How long calls get to finish when the server is told to stop.
 const GRACE: Duration = Duration::from_secs(2);
@@ -85,12 +91,18 @@ pub fn serve(config: Config, ready: impl FnOnce(Ready)) -> Result<()> {
 
 async fn run(mut config: Config, announce: impl FnOnce(Ready)) -> Result<()> {
     let (mut term, mut int) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let Inheritance { tcp, socket, rank } = Inheritance::take()?;
+    if let Rank::Successor { .. } = rank {
+        succession::reap_inherited();
+    }
     let client = Client::with_home(&config.home)?;
     // This also makes the home, and shows at once if it cannot be used.
     client.send(marcot::api::ListTags {}).await?;
     let client = config.on.map_or(Ok(client), |on| Client::on(on, &config.home))?;
     let service = Arc::new(Service::new(client.restricted([Grant::All])?, &config));
     let (mut ready, mut tasks) = (Ready::default(), tokio::task::JoinSet::new());
+    let door = Door::default();
+    let mut succession = Succession { tcp: None, socket: None, door: &door, gate: &service.gate };
 
     if let Some(address) = config.listen.clone() {
         config.grants.extend((config.backend == Some(Backend::Namespace)).then_some(Grant::Namespace));
@@ -98,20 +110,35 @@ async fn run(mut config: Config, announce: impl FnOnce(Ready)) -> Result<()> {
         let token;
         (token, ready.token_file) = token::find(&config)?;
         let service = service.for_client(client.restricted(config.grants.clone())?);
-        let listener = http::Listener::bind(&address, &config).await?;
+        let listener = http::Listener::bind(&address, &config, tcp).await?;
+        succession.tcp = Some(Fd::of(listener.as_fd())?);
         (ready.url, ready.exposed) = (Some(listener.url()?), listener.is_exposed()?);
         let defaults = Options { backend: config.backend, ..Options::default() };
-        tasks.spawn(listener.run(http::Site::new(service.into(), &config, token, defaults)));
+        tasks.spawn(listener.run(http::Site::new(service.into(), &config, token, defaults), door.clone()));
     }
     if let Some(path) = config.socket {
-        tasks.spawn(socket::Listener::bind(&path)?.run(service.clone()));
+        let listener = match socket {
+            Some(socket) => socket::Listener::inherit(socket, &path, !matches!(rank, Rank::Deputy(_)))?,
+            None => socket::Listener::bind(&path)?,
+        };
+        succession.socket = Some(Fd::of(listener.as_fd())?);
+        tasks.spawn(listener.run(service.clone(), door.clone()));
         ready.socket = Some(path);
     }
-    announce(ready);
+    let is_first = matches!(rank, Rank::First);
+    let role = match rank {
+        // Its program comes with its image.
+        Rank::First if config.sole || config.hooks.is_some() => Role::Fixed,
+        rank => Role::of(rank, &config.home).await?,
+    };
+    if is_first {
+        announce(ready);
+    }
 
     let is_vacant = tokio::select! {
         _ = term.recv() => false,
         _ = int.recv() => false,
+        ended = succession.run(role) => ended.map(|()| false)?,
         () = sole::vacant(&client, &service.gate), if config.sole => true,
     };
     tasks.shutdown().await;

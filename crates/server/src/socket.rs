@@ -1,7 +1,7 @@
 //! Sessions as lines of JSON, on a Unix socket that only its owner can open.
 
 use std::io;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -10,11 +10,13 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use marcot::api::{Code, Error, Result};
 use marcot::message::Message;
+use marcot_engine::Fd;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use tokio::io::AsyncWriteExt;
 use tokio::net::{UnixListener, UnixSocket, UnixStream};
 use tokio_util::codec::{AnyDelimiterCodec, AnyDelimiterCodecError, FramedRead};
 
+use crate::door::Door;
 use crate::service::Service;
 use crate::session::Session;
 
@@ -27,7 +29,14 @@ const MAX_ADDRESS: usize = 107;
 pub struct Listener {
     listener: UnixListener,
     path: PathBuf,
-    inode: u64,
+    /// Of its file, unless that is another process's to remove.
+    inode: Option<u64>,
+}
+
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.listener.as_fd()
+    }
 }
 
 impl Listener {
@@ -55,22 +64,45 @@ impl Listener {
         // The file takes its mode from the socket, and so is never open to others.
         rustix::fs::fchmod(&socket, 0o600.into()).map_err(io::Error::from)?;
         socket.bind(address)?;
-        Ok(Listener { listener: socket.listen(1024)?, path: path.into(), inode: path.metadata()?.ino() })
+        Ok(Listener {
+            listener: socket.listen(1024)?,
+            path: path.into(),
+            inode: Some(path.metadata()?.ino()),
+        })
     }
 
-    pub async fn run(self, service: Arc<Service>) {
+    pub fn inherit(socket: Fd, path: &Path, owns_file: bool) -> Result<Listener> {
+        let inode = path.metadata().ok().filter(|_| owns_file).map(|it| it.ino());
+        Ok(Listener { listener: UnixListener::from_std(socket.take())?, path: path.into(), inode })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub async fn accept(&self) -> UnixStream {
         loop {
             match self.listener.accept().await {
-                Ok((stream, _)) => drop(tokio::spawn(converse(stream, service.clone()))),
+                Ok((stream, _)) => return stream,
                 Err(_) => tokio::time::sleep(PROBE).await,
             }
+        }
+    }
+
+    pub async fn run(self, service: Arc<Service>, door: Door) {
+        loop {
+            let ((stream, ticket), service) = (door.admit(|| self.accept()).await, service.clone());
+            tokio::spawn(async move {
+                converse(stream, service).await;
+                drop(ticket);
+            });
         }
     }
 }
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        if self.path.metadata().is_ok_and(|now| now.ino() == self.inode) {
+        if self.path.metadata().is_ok_and(|now| Some(now.ino()) == self.inode) {
             let _ = std::fs::remove_file(&self.path);
         }
     }

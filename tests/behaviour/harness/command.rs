@@ -345,6 +345,10 @@ impl Running {
         !tcgetattr(self.stdin.as_ref().unwrap()).unwrap().local_modes.contains(LocalModes::ICANON)
     }
 
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
     pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
     }

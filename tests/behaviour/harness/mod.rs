@@ -25,7 +25,7 @@ use libtest_mimic::{Arguments, Failed, Trial};
 pub use marcot::api::*;
 pub use sandbox::Sandbox;
 pub use server::{Server, TOKEN};
-pub use shared::fixture;
+pub use shared::{fixture, next_build};
 pub use world::World;
 
 pub const BUSYBOX: &str = "builtin:busybox";

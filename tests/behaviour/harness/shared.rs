@@ -43,6 +43,15 @@ pub static BUSYBOX: LazyLock<PathBuf> = LazyLock::new(|| {
     found.expect("the tests need busybox-static")
 });
 
+/// A second build, where other users can reach it.
+pub fn next_build() -> &'static Path {
+    static COPY: LazyLock<PathBuf> = LazyLock::new(|| {
+        fs::copy(fixture("marcot-next"), RUN.join("marcot-next")).unwrap();
+        RUN.join("marcot-next")
+    });
+    &COPY
+}
+
 pub fn fixture(name: &str) -> PathBuf {
     let default = || Path::new(env!("CARGO_MANIFEST_DIR")).join("target/fixtures");
     let path = std::env::var_os("MARCOT_FIXTURES").map_or_else(default, PathBuf::from).join(name);

@@ -22,6 +22,7 @@ pub struct World {
     id: String,
     names: Cell<u32>,
     home: RefCell<PathBuf>,
+    program: RefCell<PathBuf>,
     transcript: Transcript,
 }
 
@@ -39,7 +40,8 @@ impl World {
         let home = shared::directory(&format!("homes/{}", user.unwrap_or(0)), user).into();
         let dir = shared::directory(&id, user);
         let (names, server, transcript) = Default::default();
-        let world = World { mode, dir, remote, server, id, names, home, transcript };
+        let program = shared::MARCOT.clone().into();
+        let world = World { mode, dir, remote, server, id, names, home, program, transcript };
         if world.is_vm() {
             world.install_kernel();
             once(format!("template in {:?}", world.home()), || drop(world.run("", BUSYBOX, "true").ok()));
@@ -62,6 +64,16 @@ impl World {
         if self.is_vm() {
             self.install_kernel();
         }
+    }
+
+    pub fn program(&self) -> PathBuf {
+        self.program.borrow().clone()
+    }
+
+    /// Leaves the run's `marcot` for a copy that the test may replace.
+    pub fn use_own_program(&self) {
+        self.host_sh(&format!("mkdir bin; cp {} bin", self.program().display()));
+        self.program.replace(self.dir.join("bin/marcot"));
     }
 
     /// The next command starts another, in the namespaces that the test is then in.
@@ -119,7 +131,7 @@ impl World {
 
     /// On the home itself, in any mode.
     pub fn local_marcot(&self, words: impl Words) -> Cmd {
-        let marcot = self.host(&*shared::MARCOT, words);
+        let marcot = self.host(self.program(), words);
         marcot.env("MARCOT_HOME", self.home()).env("MARCOT_BACKEND", self.mode.backend().to_string())
     }
 

@@ -54,7 +54,11 @@ struct Shared {
 
 impl Shared {
     fn new(files: Files, cgroups: Cgroups) -> Arc<Shared> {
-        Arc::new(Shared { files: Some(files).into(), changes: watch::Sender::new(0), cgroups: cgroups.into() })
+        Arc::new(Shared {
+            files: Some(files).into(),
+            changes: watch::Sender::new(0),
+            cgroups: cgroups.into(),
+        })
     }
 
     async fn files<T: Send + 'static>(

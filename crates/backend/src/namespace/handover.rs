@@ -72,13 +72,15 @@ impl Handover {
         let init = Init::new(pid, self.pidfd.0);
         let [merged, upper, work] = self.overlay.map(|fd| fd.0);
         let track = adoption.track.clone().map(|track| Track { captured: false, ..track });
-        let files = Files::new(host.store.clone(), ids, Overlay { merged, upper, work }, self.lower, track.as_ref())?;
+        let files =
+            Files::new(host.store.clone(), ids, Overlay { merged, upper, work }, self.lower, track.as_ref())?;
         let cgroups = Cgroups::inherit(&adoption.dir, self.cgroups)?;
 
         let pipe = Arc::new(self.console.take::<PipeReader>());
         let locks: Vec<Arc<File>> = self.locks.into_iter().map(|lock| Arc::new(lock.take())).collect();
         let kept = Kept { console: Arc::downgrade(&pipe), locks: locks.iter().map(Arc::downgrade).collect() };
-        let ((end, ended), followed, console) = (watch::channel(None), init.clone(), adoption.console.clone());
+        let ((end, ended), followed, console) =
+            (watch::channel(None), init.clone(), adoption.console.clone());
         std::thread::Builder::new().name("guest".into()).spawn(move || {
             let words = followed.follow(&pipe, &*console);
             drop(locks);

@@ -103,7 +103,8 @@ impl Child {
         let mut pidfd: libc::c_int = -1;
         let pid = for_first_thread(|| {
             // SAFETY: without a stack this is a fork, whose child keeps to what `init` says and never returns.
-            let pid = unsafe { libc::syscall(libc::SYS_clone, flags, 0usize, &raw mut pidfd, 0usize, 0usize) };
+            let pid =
+                unsafe { libc::syscall(libc::SYS_clone, flags, 0usize, &raw mut pidfd, 0usize, 0usize) };
             super::checked(pid)?;
             Ok(i32::try_from(pid).ok().and_then(Pid::from_raw).unwrap_or_else(|| {
                 // SAFETY: the child never gets to drop its copy.

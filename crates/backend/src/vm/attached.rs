@@ -75,7 +75,11 @@ impl Attached {
                     }
                     let at = file.metadata()?;
                     let volume = Arc::new(Volume { file, size: at.len(), read_only: mount.read_only });
-                    (Content::Volume(volume), "ext4", format!("{} {}.{}", at.ino(), at.mtime(), at.mtime_nsec()))
+                    (
+                        Content::Volume(volume),
+                        "ext4",
+                        format!("{} {}.{}", at.ino(), at.mtime(), at.mtime_nsec()),
+                    )
                 }
             };
             let serial = attached.add(batch, content)?;

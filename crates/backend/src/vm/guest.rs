@@ -241,9 +241,11 @@ impl Handover {
         let Adoption { dir, owner, console, agent, channel, .. } = adoption;
         let (layer, mut disks) = Layer::reopen(&host.store, &dir, &owner)?;
         disks.attached = Attached::adopt(&host.store, self.attached)?;
-        let wiring = Wiring { machine: self.machine, disks, channel: self.channel.take(), console: console.clone() };
+        let wiring =
+            Wiring { machine: self.machine, disks, channel: self.channel.take(), console: console.clone() };
         let (flat, qemu) = (Flat::exact(host, self.flat.0, None)?, Qemu::adopt(self.qemu, &wiring)?);
-        let context = Context { host: host.clone(), platform: Arc::new(Platform::get(&host.cache)?), console };
+        let context =
+            Context { host: host.clone(), platform: Arc::new(Platform::get(&host.cache)?), console };
         let mut guest = context.guest(Ram::new(flat, qemu.pid()), qemu, wiring, agent, channel);
         (guest.journal, guest.identity) = (self.journal, self.identity);
         (guest.stopped_since, guest.lag) = (Some(Instant::now()), MAX_LAG * 2);

@@ -106,21 +106,22 @@ impl Jail {
         let flags = namespaces | libc::CLONE_NEWIPC | libc::CLONE_NEWUTS | libc::CLONE_PIDFD | libc::SIGCHLD;
         let mut pidfd: RawFd = -1;
         let pid = for_first_thread(|| {
-        // SAFETY: this is a fork. The child makes only system calls, and never returns from this function.
-        let pid = unsafe {
-            libc::syscall(libc::SYS_clone, flags as libc::c_long, 0usize, &raw mut pidfd, 0usize, 0usize)
-        };
-        if pid == 0 {
-            // SAFETY: the child never gets to drop its copy.
-            unsafe { libc::close(go.as_raw_fd()) };
-            let Err((step, errno)) = self.enter(&mut prepared, go_reader.as_fd(), above);
-            let errno = errno.raw_os_error().to_le_bytes();
-            let _ = rustix::io::writev(&high, &[io::IoSlice::new(&errno), io::IoSlice::new(step.as_bytes())]);
-            // SAFETY: it ends the child without running the parent's exit handlers.
-            unsafe { libc::_exit(127) }
-        }
-        let pid = i32::try_from(pid).ok().filter(|pid| *pid > 0).and_then(Pid::from_raw);
-        pid.ok_or_else(|| forbidden(io::Error::last_os_error()))
+            // SAFETY: this is a fork. The child makes only system calls, and never returns from this function.
+            let pid = unsafe {
+                libc::syscall(libc::SYS_clone, flags as libc::c_long, 0usize, &raw mut pidfd, 0usize, 0usize)
+            };
+            if pid == 0 {
+                // SAFETY: the child never gets to drop its copy.
+                unsafe { libc::close(go.as_raw_fd()) };
+                let Err((step, errno)) = self.enter(&mut prepared, go_reader.as_fd(), above);
+                let errno = errno.raw_os_error().to_le_bytes();
+                let _ =
+                    rustix::io::writev(&high, &[io::IoSlice::new(&errno), io::IoSlice::new(step.as_bytes())]);
+                // SAFETY: it ends the child without running the parent's exit handlers.
+                unsafe { libc::_exit(127) }
+            }
+            let pid = i32::try_from(pid).ok().filter(|pid| *pid > 0).and_then(Pid::from_raw);
+            pid.ok_or_else(|| forbidden(io::Error::last_os_error()))
         })??;
         // SAFETY: the kernel has just opened it for us.
         let child = Child { pid, pidfd: unsafe { OwnedFd::from_raw_fd(pidfd) } };

@@ -199,7 +199,8 @@ impl Qemu {
     pub fn hand_over(&self) -> Result<Handover> {
         let ended = || Error::new(Code::GuestFailed, "QEMU has ended");
         let [serial, said, monitor] = &*self.sockets.0.upgrade().ok_or_else(ended)?;
-        let server = |it: &FileServer| Ok::<_, Error>((it.pid.as_raw_nonzero().get(), Fd::of_thread(&it.said)?));
+        let server =
+            |it: &FileServer| Ok::<_, Error>((it.pid.as_raw_nonzero().get(), Fd::of_thread(&it.said)?));
         Ok(Handover {
             pid: self.pid().as_raw_nonzero().get(),
             pidfd: Fd::of(&self.shared.child.pidfd)?,

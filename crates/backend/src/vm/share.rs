@@ -52,7 +52,9 @@ impl Share {
         control.write_all(&[0])?;
         // Its first words come before any guest can reach it.
         let confined = serde_json::Deserializer::from_reader(control).into_iter::<Result<()>>().next();
-        confined.and_then(Result::ok).unwrap_or_else(|| Err(Error::internal("the file server did not start")))?;
+        confined
+            .and_then(Result::ok)
+            .unwrap_or_else(|| Err(Error::internal("the file server did not start")))?;
         Ok((socket, server))
     }
 }

@@ -19,6 +19,12 @@ pub(super) struct Contacts {
     denials: VecDeque<(Timestamp, String)>,
 }
 
+impl From<Vec<Contact>> for Contacts {
+    fn from(pending: Vec<Contact>) -> Contacts {
+        Contacts { pending, ..Contacts::default() }
+    }
+}
+
 fn host(entry: &EgressEntry) -> String {
     entry.name.clone().or(entry.address.map(|it| it.to_string())).unwrap_or_default()
 }

@@ -103,6 +103,7 @@ impl Supervisor {
 
     /// Ends the sandbox, unless somebody else has. Returns what went wrong without preventing that.
     pub(super) async fn end(self: &Arc<Self>, ending: Ending) -> Result<Option<Error>> {
+        let _wanted = self.presence.start_ending();
         let forced = matches!(ending, Ending::Kill | Ending::Remove { .. } | Ending::Discard);
         let mut pressure = tokio::task::JoinSet::new();
         let _turn = match self.ending.try_lock() {

@@ -1,30 +1,31 @@
-//! Starts commands, carries their input and output, and records their ends.
+//! Starts commands, takes their output, and records their ends.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use marcot_api::{
-    Attach, Code, Error, Event, Exec, ExecResult, History, Input, LifecycleKind, NodeKind, Result, Signal,
-    Span, Started, State, Stdio, Timestamp, shell_words,
+    Code, Error, Exec, ExecResult, History, LifecycleKind, NodeKind, Result, Signal, Span, Started, State,
+    Stdio, Timestamp, shell_words,
 };
 use marcot_backend::agent::{lost, refused};
 use marcot_protocol::job::{Exit, JobOutput, JobSummary};
 use marcot_protocol::mux::{Item, Receiver, Stream};
 use marcot_protocol::{Cause, Outcome, Request};
+use serde::{Deserialize, Serialize};
 
 use super::Supervisor;
 use super::ending::Ending;
 use super::job::{Job, MAX_RUNNING, Reader, cut_off};
 use super::timeline::{Depth, Note, Timeline};
-use crate::io::{Io, caller_left};
+use crate::io::Events;
 use crate::random_hex;
 
 /// The most of a command that nodes and listings keep.
 const MAX_COMMAND: usize = 8 << 10;
 const MAX_ID: usize = 128;
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub(super) enum Role {
     Plain,
     /// The command of `run`. With `remove`, the sandbox goes when it ends.
@@ -34,7 +35,10 @@ pub(super) enum Role {
 }
 
 /// What the task that sees a job to its end has to know.
-struct Charge {
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Charge {
+    #[serde(with = "super::handover::elapsed")]
+    start: Instant,
     role: Role,
     generation: u64,
     /// It has a node from when it started, so its end needs one only if files have changed.
@@ -55,40 +59,23 @@ fn abridged<'a>(argv: impl Iterator<Item = &'a [u8]>) -> Vec<String> {
 }
 
 impl Supervisor {
-    pub(super) async fn exec(self: &Arc<Self>, request: Exec, role: Role, io: Io) -> Result<ExecResult> {
+    /// Starts a command that nobody waits for.
+    pub(super) async fn start_behind(
+        self: &Arc<Self>,
+        request: Exec,
+        role: Role,
+        events: &Events,
+    ) -> Result<ExecResult> {
         let (reader, is_new) =
-            self.start_job(&request, role, &io).await.map_err(|error| error.started(Started::No))?;
-        let job = reader.job.clone();
-        if request.detach {
-            return match job.ended_at().filter(|_| !is_new) {
-                Some(_) => job.outcome().await,
-                None => {
-                    Ok(ExecResult { sandbox: request.sandbox, job: job.id.clone(), ..ExecResult::default() })
-                }
-            };
+            self.start_job(&request, role, events).await.map_err(|error| error.started(Started::No))?;
+        match reader.job.ended_at().filter(|_| !is_new) {
+            Some(_) => reader.job.outcome().await,
+            None => Ok(ExecResult {
+                sandbox: request.sandbox,
+                job: reader.job.id.clone(),
+                ..ExecResult::default()
+            }),
         }
-        // A repeated request sends its stdin again from the start, which the command must not read twice.
-        let events = io.events.clone();
-        let followed = self.follow(reader, io, is_new).await;
-        super::locked(&self.network.contacts).denials_since(job.started).for_each(|text| events.notice(text));
-        if is_new {
-            job.foreground.store(false, Ordering::Relaxed);
-        }
-        followed?;
-        if !job.durable {
-            self.jobs.forget(&job);
-        }
-        job.outcome().await
-    }
-
-    pub(super) async fn attach(&self, request: Attach, io: Io) -> Result<ExecResult> {
-        let job = self.jobs.require(&request.job)?;
-        let written = job.progress.borrow().output.end();
-        if request.offset > written {
-            return Err(Error::invalid(format!("job {} has written only {written} bytes", job.id)));
-        }
-        self.follow(Reader::new(job.clone(), request.offset), io, true).await?;
-        job.outcome().await
     }
 
     pub(super) async fn signal(&self, id: &str, signal: Signal) -> Result<()> {
@@ -106,7 +93,12 @@ impl Supervisor {
     }
 
     /// Starts the job, or finds the one that has its id; and says which.
-    async fn start_job(self: &Arc<Self>, request: &Exec, role: Role, io: &Io) -> Result<(Reader, bool)> {
+    pub(super) async fn start_job(
+        self: &Arc<Self>,
+        request: &Exec,
+        role: Role,
+        events: &Events,
+    ) -> Result<(Reader, bool)> {
         let Exec { command, detach, .. } = request;
         let id = request.id.clone().unwrap_or_else(random_hex::<6>);
         if id.is_empty() || id.len() > MAX_ID || id.chars().any(|c| c.is_control() || c.is_whitespace()) {
@@ -172,14 +164,14 @@ impl Supervisor {
             match self.record(&mut timeline, note).await {
                 Ok(node) => first_node = node.map(|node| node.id.to_string()),
                 Err(error) => {
-                    io.events.notice(format!("the job has started, but no node holds it yet: {error}"))
+                    events.notice(format!("the job has started, but no node holds it yet: {error}"))
                 }
             }
         }
         tokio::spawn(self.clone().see_to(
             job,
             output,
-            Charge { role, generation: timeline.generation, first_node },
+            Charge { start: Instant::now(), role, generation: timeline.generation, first_node },
         ));
         Ok((reader, true))
     }
@@ -222,42 +214,15 @@ impl Supervisor {
             }
             let role =
                 if is_main { Role::Main { remove: self.sandbox().record.disposable } } else { Role::Plain };
-            let charge = Charge { role, generation: timeline.generation, first_node: Some(String::new()) };
+            let charge = Charge {
+                start: Instant::now(),
+                role,
+                generation: timeline.generation,
+                first_node: Some(String::new()),
+            };
             tokio::spawn(self.clone().see_to(job, output, charge));
         }
         Ok(())
-    }
-
-    /// Sends a job's output to a client, and its input to the job, until the job has ended.
-    async fn follow(&self, mut reader: Reader, io: Io, takes_data: bool) -> Result<()> {
-        let (job, Io { mut input, events }) = (reader.job.clone(), io);
-        let started = Event::Started {
-            sandbox: self.sandbox().name.clone(),
-            job: job.id.clone(),
-            terminal: job.terminal,
-            pid: job.pid.get().copied(),
-        };
-        events.send(started).await?;
-        let send = async {
-            while let Some(event) = reader.next().await {
-                events.send(event).await?;
-            }
-            Ok(())
-        };
-        let receive = async {
-            while let Some(item) = input.recv().await {
-                if takes_data || !matches!(item, Input::Data { .. } | Input::End) {
-                    // The job may have ended, or closed its stdin, at any moment.
-                    let _ = self.feed(&job, item).await;
-                }
-            }
-            std::future::pending().await
-        };
-        tokio::select! {
-            sent = send => sent,
-            never = receive => never,
-            () = events.abandoned() => Err(caller_left()),
-        }
     }
 
     /// Takes a job's output from the guest, up to its exit.
@@ -288,11 +253,12 @@ impl Supervisor {
         Ok(exit)
     }
 
-    async fn see_to(self: Arc<Self>, job: Arc<Job>, output: Receiver, charge: Charge) {
-        let (start, mut expired) = (Instant::now(), false);
+    pub(super) async fn see_to(self: Arc<Self>, job: Arc<Job>, output: Receiver, charge: Charge) {
+        let start = job.charge.get_or_init(|| charge.clone()).start;
+        let mut expired = job.timeout.is_some_and(|timeout| start.elapsed() >= timeout.0);
         let limit = async {
             if let Some(Span(timeout)) = job.timeout {
-                tokio::time::sleep(timeout).await;
+                tokio::time::sleep(timeout.saturating_sub(start.elapsed())).await;
                 expired = true;
                 let kill = Request::Signal { job: job.id.clone(), signal: libc::SIGKILL, all: true };
                 let _ = self.ask::<()>(&kill).await;
@@ -303,11 +269,16 @@ impl Supervisor {
             exit = self.drain(&job, output) => exit,
             never = limit => never,
         };
-        job.progress.send_modify(|progress| progress.silent = true);
-        let outcome = match exit {
-            Ok(exit) => {
-                Ok(self.conclude(&job, self.result(&job, exit, expired, start.elapsed()), &charge).await)
-            }
+        let exited = exit.map(|exit| self.result(&job, exit, expired, start.elapsed()));
+        self.see_off(job, exited, charge).await;
+    }
+
+    /// Records the end of a job that has exited, or was cut off.
+    pub(super) async fn see_off(self: Arc<Self>, job: Arc<Job>, exited: Result<ExecResult>, charge: Charge) {
+        job.charge.get_or_init(|| charge.clone());
+        job.progress.send_modify(|progress| (progress.silent, progress.exited) = (true, exited.clone().ok()));
+        let outcome = match exited {
+            Ok(result) => Ok(self.conclude(&job, result, &charge).await),
             Err(error) => Err(error),
         };
 

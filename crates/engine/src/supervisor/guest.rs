@@ -1,7 +1,7 @@
 //! Starts the guest, and puts another in its place.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use marcot_api::{Code, Error, Event, History, LifecycleKind, Result, State};
 use marcot_backend::{Launch, Machine, Remains, Start, agent};
@@ -145,11 +145,15 @@ impl Supervisor {
         }
         if !self.visiting {
             self.log.event(LifecycleKind::Started, loss.unwrap_or_default());
-            tokio::spawn(self.clone().keep_time());
-            tokio::spawn(self.clone().keep_house());
-            tokio::spawn(self.clone().mirror());
+            self.start_chores(Instant::now());
         }
         Ok(())
+    }
+
+    pub(super) fn start_chores(self: &Arc<Self>, booted: Instant) {
+        tokio::spawn(self.clone().keep_time(booted));
+        tokio::spawn(self.clone().keep_house());
+        tokio::spawn(self.clone().mirror());
     }
 
     /// Starts a guest, which takes the place of the one that is running, if any is.
@@ -190,14 +194,16 @@ impl Supervisor {
         if let Some(old) = self.retire() {
             old.agent().close("the sandbox went to another node");
         }
-        *locked(&self.guest) = Some(Guest { _tasks: self.attend(&machine, origin.start), machine });
-        if let Start::Machine(_) = origin.start {
+        let is_restored = matches!(origin.start, Start::Machine(_));
+        self.put_in_service(machine, is_restored);
+        if is_restored {
             self.revive_jobs(timeline).await?;
         }
         Ok(())
     }
 
-    fn attend(self: &Arc<Self>, machine: &Arc<dyn Machine>, start: Start) -> JoinSet<()> {
+    /// With `has_past`, the guest may believe in connections that the gateway does not know.
+    pub(super) fn put_in_service(self: &Arc<Self>, machine: Arc<dyn Machine>, has_past: bool) {
         let mut tasks = JoinSet::new();
         let (this, watched) = (self.clone(), machine.clone());
         tasks.spawn(async move {
@@ -211,15 +217,15 @@ impl Supervisor {
             this.end_soon(Ending::Crash(how));
         });
         if !self.visiting {
-            tasks.spawn(self.clone().stay_plugged(machine.clone(), start));
+            tasks.spawn(self.clone().stay_plugged(machine.clone(), has_past));
         }
-        let record = &self.sandbox().record;
+        let record = self.sandbox().record.clone();
         if record.is_automatic() && !self.visiting {
             tasks.spawn(self.clone().capture_when_quiet(machine.clone()));
         }
         if record.options.guest_history == Some(true) {
             tasks.spawn(self.clone().answer_guest(machine.clone()));
         }
-        tasks
+        *locked(&self.guest) = Some(Guest { machine, _tasks: tasks });
     }
 }

@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use marcot_api::{Code, Command, CommandLine, Error, Exec, ExecResult, Result, Service, Span};
+use marcot_api::{Code, Command, CommandLine, Error, Exec, Result, Service, Span};
 use marcot_protocol::Request;
 use tokio::time::timeout;
 
 use super::Supervisor;
 use super::exec::Role;
-use crate::io::Io;
+use crate::io::Events;
 use crate::random_hex;
 use crate::wire::Probe;
 
@@ -16,12 +16,13 @@ use crate::wire::Probe;
 const MAIN: &str = "main.json";
 
 impl Supervisor {
-    pub(super) async fn run_main(self: &Arc<Self>, exec: Exec, remove: bool, io: Io) -> Result<ExecResult> {
+    /// Keeps the command of `run` for later starts.
+    pub(super) fn note_main(&self, exec: &Exec, remove: bool) -> Result<Role> {
         if !self.sandbox().record.disposable {
             let command = serde_json::to_vec(&exec.command).map_err(Error::internal)?;
             fs_err::write(self.sandbox().dir.join(MAIN), command)?;
         }
-        self.exec(exec, Role::Main { remove }, io).await
+        Ok(Role::Main { remove })
     }
 
     /// Starts the sandbox's command unless it runs, or has ended and is not wanted `anew`.
@@ -29,7 +30,7 @@ impl Supervisor {
         self: &Arc<Self>,
         given: Option<Command>,
         anew: bool,
-        io: Io,
+        events: &Events,
     ) -> Result<()> {
         let sandbox = self.sandbox().clone();
         let main = sandbox.record.main.and_then(|id| self.jobs.get(&id));
@@ -45,7 +46,7 @@ impl Supervisor {
             };
             let Some(command) = given.map_or_else(of_run, |given| Ok(Some(given)))? else { return Ok(()) };
             let exec = Exec { command, detach: true, ..Exec::default() };
-            self.exec(exec, Role::Main { remove: false }, io).await?;
+            self.start_behind(exec, Role::Main { remove: false }, events).await?;
         }
         // After a crash, saved memory may bring the job back, and it must then be known for what it is.
         if is_due || anew { self.amend(|_| {}) } else { Ok(()) }

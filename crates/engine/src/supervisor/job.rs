@@ -11,6 +11,7 @@ use marcot_api::{
 use marcot_protocol::mux::Sender;
 use tokio::sync::watch;
 
+use super::exec::Charge;
 use super::ledger::{Entry, Ledger};
 use super::locked;
 use super::output::Output;
@@ -38,6 +39,7 @@ pub(super) struct Job {
     /// Its starter is waiting for it.
     pub foreground: AtomicBool,
     pub stdin: tokio::sync::Mutex<Option<Sender>>,
+    pub charge: OnceLock<Charge>,
     pub progress: watch::Sender<Progress>,
 }
 
@@ -46,6 +48,8 @@ pub(super) struct Progress {
     pub output: Output,
     /// The guest has said all that it will.
     pub silent: bool,
+    /// Its result, before that has a node.
+    pub exited: Option<ExecResult>,
     pub ended: Option<(Timestamp, Result<ExecResult>)>,
 }
 
@@ -67,6 +71,7 @@ impl Job {
             durable: true,
             foreground: AtomicBool::new(false),
             stdin: tokio::sync::Mutex::default(),
+            charge: OnceLock::new(),
             progress: watch::Sender::default(),
         }
     }
@@ -92,6 +97,10 @@ impl Job {
 
     pub fn hurry(&self) {
         self.progress.send_modify(|progress| progress.output.hurried = true);
+    }
+
+    pub fn let_overflow(&self, may: bool) {
+        self.progress.send_modify(|progress| progress.output.may_overflow = may);
     }
 
     pub async fn until(&self, holds: impl Fn(&Progress) -> bool) {
@@ -151,6 +160,10 @@ impl Reader {
         let mut key = 0;
         job.progress.send_modify(|progress| key = progress.output.add_reader(offset));
         Reader { job, key }
+    }
+
+    pub fn offset(&self) -> u64 {
+        self.job.progress.borrow().output.place_of(self.key)
     }
 
     /// The next output or gap; `None` once the job has ended and all is read.
@@ -218,13 +231,17 @@ impl Jobs {
         jobs
     }
 
+    pub fn all(&self) -> Vec<Arc<Job>> {
+        self.sorted(|_| true)
+    }
+
     pub fn running(&self) -> Vec<Arc<Job>> {
         self.sorted(|job| job.ended_at().is_none())
     }
 
     pub fn list(&self) -> JobList {
         self.prune();
-        JobList { jobs: self.sorted(|_| true).iter().map(|job| job.info()).collect() }
+        JobList { jobs: self.all().iter().map(|job| job.info()).collect() }
     }
 
     pub fn insert(&self, job: Arc<Job>) {

@@ -1,12 +1,16 @@
 //! The process that owns one live sandbox: its guest, its jobs and its head.
 
+mod clients;
 mod connect;
 mod contacts;
 mod ending;
 mod exec;
 mod files;
+mod follow;
 mod guest;
 mod guest_calls;
+mod handed_job;
+mod handover;
 mod head_start;
 mod health;
 mod holdings;
@@ -23,6 +27,7 @@ mod quarantine;
 mod secrets;
 mod serve;
 pub(crate) mod services;
+mod switch;
 mod sync;
 mod timeline;
 mod timers;
@@ -31,12 +36,13 @@ mod undo;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
-use marcot_api::{Result, State};
+use marcot_api::{Error, Result, State};
 use marcot_backend::Host;
 use marcot_store::Store;
 use tokio::sync::{Notify, watch};
 
 use self::guest::Guest;
+pub(crate) use self::handover::FORMAT as HANDOVER_FORMAT;
 use self::job::Jobs;
 pub use self::process::run_internal;
 pub(crate) use self::process::{CAN_SUPERVISE, SUPERVISE};
@@ -74,6 +80,8 @@ struct Supervisor {
     /// Held by whoever is ending the sandbox.
     ending: tokio::sync::Mutex<()>,
     ended: watch::Sender<bool>,
+    /// It is about to switch to another program.
+    parking: watch::Sender<bool>,
 }
 
 fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -81,7 +89,14 @@ fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl Supervisor {
-    fn new(engine: Engine, sandbox: Sandbox, lock: Lock, visiting: bool) -> Result<Arc<Supervisor>> {
+    fn new(
+        engine: Engine,
+        id: &str,
+        lock: Lock,
+        visiting: bool,
+        started: Instant,
+    ) -> Result<Arc<Supervisor>> {
+        let sandbox = engine.stored(id)?.ok_or_else(|| Error::internal("no such sandbox"))?;
         let host = engine.host()?;
         let head = host.store.read(|catalog| catalog.node(sandbox.head))?;
         let log = Arc::new(Logbook::new(&sandbox));
@@ -96,7 +111,7 @@ impl Supervisor {
             holdings: Mutex::default(),
             presence: Presence::new(),
             secrets: Default::default(),
-            started: Instant::now(),
+            started,
             visiting,
             published: Notify::new(),
             updated: Notify::new(),
@@ -104,6 +119,7 @@ impl Supervisor {
             pushed: tokio::sync::Mutex::default(),
             ending: tokio::sync::Mutex::default(),
             ended: watch::Sender::default(),
+            parking: watch::Sender::default(),
             engine,
             host,
         }))

@@ -1,13 +1,15 @@
 //! The sandbox's gateway, kept in step with its options and its guest.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use marcot_api::{LifecycleKind, Net, PublishedPort, Result};
-use marcot_backend::{Link, Machine, Start, agent};
-use marcot_gateway::{Config, Connections, Gateway, Interceptor, PortSpec, Service};
+use marcot_api::{Contact, LifecycleKind, Net, PublishedPort, Result};
+use marcot_backend::handover::Fd;
+use marcot_backend::{Link, Machine, agent};
+use marcot_gateway::{Config, Connections, Gateway, Interceptor, PortSpec, Service, Unplugged};
 use marcot_protocol::Request;
+use serde::{Deserialize, Serialize};
 
 use super::contacts::Contacts;
 use super::{Supervisor, locked};
@@ -28,7 +30,60 @@ pub(super) struct Network {
     ports: Mutex<Vec<(PortSpec, PublishedPort)>>,
 }
 
+#[derive(Serialize, Deserialize)]
+pub(super) struct Handover {
+    link: Option<HandedLink>,
+    listeners: Vec<(String, Fd)>,
+    names: Vec<(IpAddr, String)>,
+    contacts: Vec<Contact>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct HandedLink {
+    descriptor: Fd,
+    is_tap: bool,
+    unread: Vec<u8>,
+    unsent: Vec<u8>,
+}
+
 impl Network {
+    pub fn hand_over(&self, link: &Option<Unplugged>) -> Result<Handover> {
+        let link = link.as_ref().map(|(link, unread, unsent)| {
+            let (descriptor, is_tap) = match link {
+                marcot_gateway::Link::Tap(device) => (Fd::of(device)?, true),
+                marcot_gateway::Link::Stream(socket) => (Fd::of(socket)?, false),
+            };
+            Ok::<_, std::io::Error>(HandedLink {
+                descriptor,
+                is_tap,
+                unread: unread.clone(),
+                unsent: unsent.clone(),
+            })
+        });
+        Ok(Handover {
+            link: link.transpose()?,
+            listeners: self
+                .gateway
+                .listeners()?
+                .into_iter()
+                .map(|(name, socket)| (name, Fd(socket)))
+                .collect(),
+            names: self.gateway.names(),
+            contacts: locked(&self.contacts).pending(&[]),
+        })
+    }
+
+    /// Returns the link, for when the gateway is configured. Until then it admits nobody.
+    pub fn adopt(&self, Handover { link, listeners, names, contacts }: Handover) -> Option<Unplugged> {
+        self.gateway.admit(false);
+        self.gateway.inherit(listeners.into_iter().map(|(name, socket)| (name, socket.0)).collect(), &names);
+        *locked(&self.contacts) = contacts.into();
+        link.map(|HandedLink { descriptor, is_tap, unread, unsent }| match is_tap {
+            true => (marcot_gateway::Link::Tap(descriptor.0), unread, unsent),
+            false => (marcot_gateway::Link::Stream(descriptor.take()), unread, unsent),
+        })
+    }
+
     pub fn new(log: Arc<Logbook>) -> Result<Network> {
         let contacts = Arc::<Mutex<Contacts>>::default();
         let noted = contacts.clone();
@@ -102,9 +157,9 @@ impl Supervisor {
     }
 
     /// Resets the connections that a restored guest believes in, and follows it from one QEMU to the next.
-    pub(super) async fn stay_plugged(self: Arc<Self>, machine: Arc<dyn Machine>, start: Start) {
+    pub(super) async fn stay_plugged(self: Arc<Self>, machine: Arc<dyn Machine>, has_past: bool) {
         let reset = async {
-            if let Start::Machine(_) = start {
+            if has_past {
                 tokio::time::sleep(STALE_AFTER).await;
                 let asked =
                     agent::call::<Vec<(u16, SocketAddr)>>(machine.agent(), &Request::Connections).await;

@@ -1,9 +1,12 @@
 //! A job's output, addressed by offset: the most recent part, and all that an attached reader has yet to take.
 
 use std::collections::{HashMap, VecDeque};
+use std::io;
 
 use bytes::Bytes;
 use marcot_api::{Event, Stdio};
+use marcot_backend::handover::Fd;
+use serde::{Deserialize, Serialize};
 
 /// How much is held for those who attach later, and how far a job may run ahead of a reader.
 const CAPACITY: usize = 4 << 20;
@@ -33,6 +36,16 @@ pub(super) struct Output {
     readers_ever: u64,
     /// The job must end, so readers no longer hold it up.
     pub hurried: bool,
+    /// The job does not wait for readers, and yet nothing that they need is dropped.
+    pub may_overflow: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Handover {
+    end: u64,
+    /// The offset, stream and length of each.
+    pieces: Vec<(u64, Stdio, usize)>,
+    data: Fd,
 }
 
 impl Output {
@@ -73,7 +86,7 @@ impl Output {
 
     /// Whether the job has to wait for a reader.
     pub fn is_full(&self) -> bool {
-        self.held > CAPACITY && !self.hurried
+        self.held > CAPACITY && !self.hurried && !self.may_overflow
     }
 
     pub fn add_reader(&mut self, offset: u64) -> u64 {
@@ -85,6 +98,27 @@ impl Output {
     pub fn remove_reader(&mut self, reader: u64) {
         self.readers.remove(&reader);
         self.shrink(CAPACITY);
+    }
+
+    pub fn place_of(&self, reader: u64) -> u64 {
+        self.readers.get(&reader).copied().unwrap_or(self.end)
+    }
+
+    pub fn hand_over(&self) -> io::Result<Handover> {
+        let pieces = self.pieces.iter().map(|it| (it.offset, it.stream, it.data.len())).collect();
+        Ok(Handover { end: self.end, pieces, data: Fd::holding(self.pieces.iter().map(|it| &it.data[..]))? })
+    }
+
+    /// It has no readers.
+    pub fn adopt(Handover { end, pieces, data }: Handover) -> io::Result<Output> {
+        let data = data.content()?;
+        let (held, mut rest) = (data.len() + pieces.len() * OVERHEAD, &data[..]);
+        let piece = |(offset, stream, length)| {
+            Some(Piece { offset, stream, data: Bytes::copy_from_slice(rest.split_off(..length)?) })
+        };
+        let pieces =
+            pieces.into_iter().map(piece).collect::<Option<_>>().ok_or(io::ErrorKind::InvalidData)?;
+        Ok(Output { pieces, held, end, ..Output::default() })
     }
 
     pub fn has_more(&self, reader: u64) -> bool {

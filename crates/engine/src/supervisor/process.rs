@@ -4,20 +4,22 @@ use std::ffi::OsString;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use marcot_api::{Backend, Done, Error, Result};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::{UnixListener, UnixStream};
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::task::JoinSet;
 
 use super::Supervisor;
+use super::clients::{Call, Client, answer, relay};
 use super::ending::Ending;
-use super::serve::{answer, relay};
+use super::handover::Handover;
+use super::switch::Switch;
 use crate::sandbox::Lock;
 use crate::wire::{Connection, Message, Order, socket_path};
-use crate::{Engine, json};
+use crate::{Engine, json, program};
 
 pub(crate) const SUPERVISE: &str = "__supervise";
 /// Whether this program's `main` calls [`run_internal`].
@@ -35,16 +37,15 @@ pub fn run_internal() {
         marcot_backend::vm::serve_files(&args.next().unwrap_or_default());
     } else if verb == marcot_model::SERVE_MODEL {
         marcot_model::keep_server(args.collect());
-    } else if verb == SUPERVISE {
-        let outcome = supervise(&args.collect::<Vec<_>>());
-        std::process::exit(outcome.map_or_else(
-            |error| {
-                eprintln!("{error}");
-                1
-            },
-            |()| 0,
-        ));
     }
+    let role = match verb.to_str() {
+        Some(SUPERVISE) => supervise,
+        Some(program::CHECK) => program::check_self,
+        Some(program::ADOPTS) => program::adopts,
+        _ => return,
+    };
+    let outcome = role(&args.collect::<Vec<_>>()).inspect_err(|error| eprintln!("{error}"));
+    std::process::exit(outcome.is_err().into());
 }
 
 /// Leaves the maker's session, directory and descriptors behind. Returns the tether and the lock.
@@ -57,7 +58,6 @@ fn detach() -> std::io::Result<(OwnedFd, Lock)> {
     rustix::stdio::dup2_stdin(&null)?;
     rustix::stdio::dup2_stdout(&null)?;
     rustix::process::setsid()?;
-    rustix::thread::set_name(c"marcot")?;
     std::env::set_current_dir("/")?;
     let files = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })?;
@@ -65,68 +65,91 @@ fn detach() -> std::io::Result<(OwnedFd, Lock)> {
 }
 
 fn supervise(args: &[OsString]) -> Result<()> {
-    let [backend, id, home] = args else {
-        return Err(Error::invalid("only marcot itself starts a supervisor"));
-    };
-    let (tether, lock) = detach()?;
-    let prepared = marcot_backend::prepare_process(backend.to_string_lossy().parse::<Backend>()?);
+    let _ = rustix::thread::set_name(c"marcot");
+    match args {
+        [backend, id, home] => {
+            let (tether, lock) = detach()?;
+            let prepared = marcot_backend::prepare_process(backend.to_string_lossy().parse::<Backend>()?);
+            block_on(begin(
+                prepared.and_then(|()| Engine::new(home.as_ref())),
+                &id.to_string_lossy(),
+                tether,
+                lock,
+            ))
+        }
+        // This process was the sandbox's supervisor already, with another program.
+        [_, id, home, handover] => {
+            let handover = Handover::read(&handover.to_string_lossy())?;
+            block_on(async {
+                let (this, listener, clients) =
+                    handover.adopt(Engine::new(home.as_ref())?, &id.to_string_lossy()).await?;
+                this.live(listener, clients).await
+            })
+        }
+        _ => Err(Error::invalid("only marcot itself starts a supervisor")),
+    }
+}
+
+fn block_on(work: impl Future<Output = Result<()>>) -> Result<()> {
     let runtime = (tokio::runtime::Builder::new_current_thread().enable_all())
         .thread_keep_alive(Duration::from_secs(2))
         .build()?;
-    let outcome = runtime.block_on(async {
-        let tether = std::os::unix::net::UnixStream::from(tether);
-        tether.set_nonblocking(true)?;
-        let mut tether = Connection::new(UnixStream::from_std(tether)?);
-        let Message::Order(order) = tether.reader.receive().await? else { return Ok(()) };
-        let made = prepared.and_then(|()| {
-            let engine = Engine::new(home.as_ref())?;
-            let sandbox =
-                engine.stored(&id.to_string_lossy())?.ok_or_else(|| Error::internal("no such sandbox"))?;
-            Supervisor::new(engine, sandbox, lock, matches!(*order, Order::Visit(_)))
-        });
-        match (made, *order) {
-            (Err(error), _) => Ok(tether.writer.send(Message::Reply(Err(error))).await?),
-            (Ok(supervisor), Order::Visit(order)) => {
-                let visitor = supervisor.clone();
-                answer(tether, |io| visitor.visit(*order, io)).await;
-                supervisor.until_ended().await;
-                Ok(())
-            }
-            (Ok(supervisor), Order::Boot(secrets)) => supervisor.live(tether, secrets).await,
-            (_, other) => Err(Error::internal(format_args!("{other:?} is out of place"))),
-        }
-    });
+    let outcome = runtime.block_on(work);
     runtime.shutdown_background();
     outcome
 }
 
-impl Supervisor {
-    async fn live(
-        self: Arc<Self>,
-        mut tether: Connection,
-        secrets: Vec<marcot_secrets::Resolved>,
-    ) -> Result<()> {
-        // Clients that come early wait in the socket's backlog.
-        let listener = self.listen();
-        let (this, ready) = (self.clone(), listener.as_ref().map(drop).map_err(Error::clone));
-        let ready = ready.and_then(|()| self.take_secrets(secrets));
-        let boot = |io: crate::Io| async move { json(this.boot(ready, &io.events).await.map(|()| Done {})) };
-        relay(&mut tether.writer, boot).await;
-        let listener = listener?;
+async fn begin(engine: Result<Engine>, id: &str, tether: OwnedFd, lock: Lock) -> Result<()> {
+    let tether = std::os::unix::net::UnixStream::from(tether);
+    tether.set_nonblocking(true)?;
+    let mut tether = Connection::new(UnixStream::from_std(tether)?);
+    let Message::Order(order) = tether.reader.receive().await? else { return Ok(()) };
+    let visiting = matches!(*order, Order::Visit(_));
+    match (engine.and_then(|engine| Supervisor::new(engine, id, lock, visiting, Instant::now())), *order) {
+        (Err(error), _) => Ok(tether.writer.send(Message::Reply(Err(error))).await?),
+        (Ok(supervisor), Order::Visit(order)) => {
+            let visitor = supervisor.clone();
+            answer(tether, |io| visitor.visit(*order, io)).await;
+            supervisor.until_ended().await;
+            Ok(())
+        }
+        (Ok(supervisor), Order::Boot(secrets)) => {
+            // Clients that come early wait in the socket's backlog.
+            let listener = supervisor.listen();
+            let (this, ready) = (supervisor.clone(), listener.as_ref().map(drop).map_err(Error::clone));
+            let ready = ready.and_then(|()| supervisor.take_secrets(secrets));
+            let boot =
+                |io: crate::Io| async move { json(this.boot(ready, &io.events).await.map(|()| Done {})) };
+            relay(&mut tether.writer, boot).await;
+            supervisor.live(listener?, vec![Client { connection: tether, call: Call::Tether }]).await
+        }
+        (_, other) => Err(Error::internal(format_args!("{other:?} is out of place"))),
+    }
+}
 
-        let mut terminate = signal(SignalKind::terminate())?;
-        let mut clients = JoinSet::new();
-        clients.spawn(self.clone().mind_tether(tether));
-        clients.spawn(self.clone().mind_hold());
+impl Supervisor {
+    async fn live(self: Arc<Self>, listener: UnixListener, first: Vec<Client>) -> Result<()> {
+        tokio::spawn(self.clone().mind_endings(signal(SignalKind::terminate())?));
+        let mut clients: JoinSet<_> = first.into_iter().map(|client| self.clone().serve(client)).collect();
         while !*self.ended.borrow() {
             tokio::select! {
                 accepted = listener.accept() => match accepted {
-                    Ok((socket, _)) => drop(clients.spawn(self.clone().serve(Connection::new(socket)))),
+                    Ok((socket, _)) => {
+                        let client = Client { connection: Connection::new(socket), call: Call::Unread };
+                        clients.spawn(self.clone().serve(client));
+                    }
                     // Out of descriptors, most likely.
                     Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
                 },
-                Some(_) = clients.join_next() => {}
-                _ = terminate.recv() => self.end_soon(Ending::stop("its supervisor was told to end")),
+                Some(left) = clients.join_next() => match left.ok().flatten() {
+                    Some(Client { connection, call: Call::Switch(program) }) => {
+                        let parked = vec![Client { connection, call: Call::Switch(program.clone()) }];
+                        self.switch(Switch { program: &program, listener: &listener, parked }, &mut clients).await;
+                    }
+                    // It was parked just as a switch was given up.
+                    Some(client) => drop(clients.spawn(self.clone().serve(client))),
+                    None => {}
+                },
                 () = self.until_ended() => {}
             }
         }
@@ -141,34 +164,18 @@ impl Supervisor {
         Ok(UnixListener::bind(path)?)
     }
 
-    async fn mind_hold(self: Arc<Self>) {
+    /// Ends the sandbox when its hold has ended, or this process is told to.
+    async fn mind_endings(self: Arc<Self>, mut terminate: Signal) {
         let dir = self.sandbox().dir.clone();
-        tokio::select! {
-            () = dir.until_abandoned() => self.end_soon(Ending::Remove { purge: false }),
-            () = self.until_ended() => {}
-        }
-    }
-
-    /// Removes a disposable sandbox if its maker goes away without having kept it.
-    async fn mind_tether(self: Arc<Self>, mut tether: Connection) {
-        let message = tokio::select! {
-            message = tether.reader.receive() => message,
-            () = self.until_ended() => return,
+        let hold = async {
+            dir.until_abandoned().await;
+            self.end_soon(Ending::Remove { purge: false });
         };
-        if let Ok(Message::Order(order)) = message
-            && let Order::Keep { disposable } = *order
-        {
-            let disposable = disposable && self.sandbox().record.quarantine.is_none();
-            let unchanged = self.sandbox().record.disposable == disposable;
-            let kept = if unchanged { Ok(()) } else { self.amend(|record| record.disposable = disposable) };
-            let failed = kept.is_err();
-            let _ = tether.writer.send(Message::Reply(json(kept))).await;
-            if !failed {
-                return;
+        let signals = async {
+            while terminate.recv().await.is_some() {
+                self.end_soon(Ending::stop("its supervisor was told to end"));
             }
-        } else if !self.sandbox().record.disposable {
-            return;
-        }
-        let _ = self.end(Ending::Discard).await;
+        };
+        tokio::join!(hold, signals);
     }
 }

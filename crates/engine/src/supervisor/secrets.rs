@@ -8,6 +8,7 @@ use marcot_api::{Code, Error, History, LifecycleKind, Result, SandboxInfo, Secre
 use marcot_backend::{Machine, Start, agent};
 use marcot_protocol::{Request, secrets as guest};
 use marcot_secrets::{Keyring, Proxy, Resolved, Seed, Trust};
+use serde::{Deserialize, Serialize};
 
 use super::{Supervisor, locked};
 use crate::io::Events;
@@ -26,7 +27,19 @@ pub(super) struct Secrets {
     is_owed: AtomicBool,
 }
 
+#[derive(Serialize, Deserialize)]
+pub(super) struct Handover {
+    values: Vec<Resolved>,
+    sent: Vec<(String, Vec<u8>)>,
+    in_memory: bool,
+}
+
 impl Secrets {
+    pub fn hand_over(&self) -> Option<Handover> {
+        let ((keyring, _), in_memory) = (self.parts.get()?, self.in_memory.load(Ordering::Relaxed));
+        Some(Handover { values: keyring.all(), sent: keyring.sent(), in_memory })
+    }
+
     /// For a quarantine: forgets every value for good, and ends the connections that could carry one.
     pub fn cut(&self) {
         self.parts.get().inspect(|(keyring, _)| keyring.cut());
@@ -56,19 +69,37 @@ impl Supervisor {
         if values.is_empty() && self.secrets.parts.get().is_none() {
             return Ok(());
         }
-        let (keyring, proxy) = self.secrets.parts.get_or_init(|| {
+        let (keyring, proxy) = self.secret_parts();
+        let options = self.sandbox().record.options.clone();
+        keyring.change(&options.all_secrets()?, values);
+        self.note_files(keyring, keyring.has(Secret::is_file));
+        Trust::load(&options.upstream_ca).map(|trust| proxy.set_trust(trust))
+    }
+
+    pub(super) fn inherit_secrets(self: &Arc<Self>, Handover { values, sent, in_memory }: Handover) {
+        let (keyring, _) = self.secret_parts();
+        self.note_files(keyring, in_memory);
+        // A file of authorities that has gone since the start must not cost the guest its life.
+        if let Err(error) = self.take_secrets(values) {
+            self.log.event(LifecycleKind::Warning, error.message);
+        }
+        keyring.inherit(sent);
+    }
+
+    fn secret_parts(&self) -> &(Arc<Keyring>, Arc<Proxy>) {
+        self.secrets.parts.get_or_init(|| {
             let log = self.log.clone();
             let keyring = Keyring::new(move |warning| log.event(LifecycleKind::Warning, warning));
             let proxy = Proxy::new(keyring.clone());
             *locked(&self.network.interceptor) = Some(proxy.clone());
             (keyring, proxy)
-        });
-        let options = self.sandbox().record.options.clone();
-        keyring.change(&options.all_secrets()?, values);
-        if keyring.has(Secret::is_file) && !self.secrets.in_memory.swap(true, Ordering::Relaxed) {
+        })
+    }
+
+    fn note_files(self: &Arc<Self>, keyring: &Arc<Keyring>, has_any: bool) {
+        if has_any && !self.secrets.in_memory.swap(true, Ordering::Relaxed) {
             tokio::spawn(self.clone().rotate_files(keyring.clone()));
         }
-        Trust::load(&options.upstream_ca).map(|trust| proxy.set_trust(trust))
     }
 
     /// Gives a new guest its part, before it has a network.

@@ -1,4 +1,4 @@
-//! Answers clients.
+//! Carries out the orders that run to their end.
 
 use std::sync::Arc;
 
@@ -10,74 +10,16 @@ use serde_json::Value;
 use super::Supervisor;
 use super::ending::Ending;
 use super::exec::Role;
-use crate::io::{Caller, EventQueue, Io};
+use crate::io::Io;
 use crate::json;
-use crate::wire::{Connection, Message, Order, Writer};
-
-/// Sends the events of `work`, and then its reply. The work goes on to its end if the client does not.
-async fn pass_on(
-    writer: &mut Writer,
-    mut events: EventQueue,
-    work: impl Future<Output = Result<Value>> + Send + 'static,
-) {
-    let mut work = tokio::spawn(work);
-    let _: std::io::Result<()> = async {
-        let reply = loop {
-            tokio::select! {
-                biased;
-                Some(event) = events.next() => writer.send(Message::Event(event)).await?,
-                reply = &mut work => break reply.unwrap_or_else(|error| Err(Error::internal(error))),
-            }
-        };
-        events.close();
-        while let Some(event) = events.next().await {
-            writer.send(Message::Event(event)).await?;
-        }
-        writer.send(Message::Reply(reply)).await
-    }
-    .await;
-}
-
-/// Answers a call that takes no input, and leaves the connection for the next.
-pub(super) async fn relay<F>(writer: &mut Writer, work: impl FnOnce(Io) -> F)
-where
-    F: Future<Output = Result<Value>> + Send + 'static,
-{
-    let (io, caller) = Io::pair();
-    pass_on(writer, caller.events, work(io)).await;
-}
-
-/// Answers a connection's last call.
-pub(super) async fn answer<F>(connection: Connection, work: impl FnOnce(Io) -> F)
-where
-    F: Future<Output = Result<Value>> + Send + 'static,
-{
-    let Connection { mut reader, mut writer } = connection;
-    let (io, Caller { input, events }) = Io::pair();
-    let listen = async {
-        while let Ok(Message::Input(item)) = reader.receive().await {
-            let _ = input.send(item).await;
-        }
-    };
-    tokio::select! {
-        biased;
-        () = pass_on(&mut writer, events, work(io)) => {}
-        () = listen => {}
-    }
-}
+use crate::wire::Order;
 
 impl Supervisor {
-    pub(super) async fn serve(self: Arc<Self>, mut connection: Connection) {
-        if let Ok(Message::Order(order)) = connection.reader.receive().await {
-            answer(connection, |io| self.perform(*order, io)).await;
-        }
-    }
-
     pub(super) async fn perform(self: Arc<Self>, order: Order, io: Io) -> Result<Value> {
         use Request as R;
         let only_looks = matches!(
             order,
-            Order::Api(R::Stats(_) | R::Wait(_) | R::Jobs(_) | R::ListPorts(_))
+            Order::Api(R::Stats(_) | R::Jobs(_) | R::ListPorts(_))
                 | Order::OpenConnections
                 | Order::EnsureMain { .. }
                 | Order::Probe(_)
@@ -85,8 +27,13 @@ impl Supervisor {
         let _present = (!only_looks).then(|| self.presence.enter());
         let request = match order {
             Order::Api(request) => request,
-            Order::Main { exec, remove } => return json(self.run_main(exec, remove, io).await),
-            Order::EnsureMain { command, anew } => return json(self.ensure_main(command, anew, io).await),
+            Order::Main { exec, remove } => {
+                let role = self.note_main(&exec, remove)?;
+                return json(self.start_behind(exec, role, &io.events).await);
+            }
+            Order::EnsureMain { command, anew } => {
+                return json(self.ensure_main(command, anew, &io.events).await);
+            }
             Order::Probe(probe) => return json(self.probe(probe).await),
             Order::Capture { machine } => return json(self.capture_for_fork(machine).await),
             Order::Evidence => return json(self.capture_evidence().await),
@@ -114,11 +61,9 @@ impl Supervisor {
                 self.network.gateway.hang_up();
                 json(Ok(done(())))
             }
-            R::Wait(_) => json(self.wait(&io).await),
             R::Stats(_) => json(self.stats().await),
 
-            R::Exec(it) => json(self.exec(it, Role::Plain, io).await),
-            R::Attach(it) => json(self.attach(it, io).await),
+            R::Exec(it) if it.detach => json(self.start_behind(it, Role::Plain, &io.events).await),
             R::Connect(it) => json(self.connect(it, io).await.map(done)),
             R::Jobs(_) => json(Ok(self.jobs.list())),
             R::SendSignal(it) => json(self.signal(&it.job, it.signal).await.map(done)),
@@ -158,7 +103,7 @@ impl Supervisor {
         Ok(self.sandbox().info())
     }
 
-    async fn wait(&self, io: &Io) -> Result<Waited> {
+    pub(super) async fn wait(&self) -> Waited {
         let (main, ended) = {
             let record = &self.sandbox().record;
             (record.main.clone(), record.exit_code.is_some())
@@ -174,10 +119,9 @@ impl Supervisor {
         tokio::select! {
             () = main_ends => {}
             () = self.until_ended() => {}
-            () = io.events.abandoned() => {}
         }
         let record = &self.sandbox().record;
-        Ok(Waited { state: record.state, exit_code: record.exit_code })
+        Waited { state: record.state, exit_code: record.exit_code }
     }
 
     async fn stats(&self) -> Result<Usage> {

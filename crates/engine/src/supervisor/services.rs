@@ -14,7 +14,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::Supervisor;
 use super::exec::Role;
 use super::job::Job;
-use crate::io::{Events, Io};
+use crate::io::Events;
 use crate::{random_hex, spec};
 
 const DEFAULT_TIMEOUT: Span = Span(Duration::from_secs(60));
@@ -80,7 +80,7 @@ impl Supervisor {
                 detach: true,
                 ..Exec::default()
             };
-            let started = self.exec(exec, Role::Plain, Io::step(events)).await;
+            let started = self.start_behind(exec, Role::Plain, events).await;
             let id = started.map_err(|error| failure(name, format_args!("cannot start: {error}"), b""))?.job;
             starting.insert(name.as_str(), self.jobs.require(&id)?);
         }

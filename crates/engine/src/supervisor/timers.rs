@@ -28,6 +28,7 @@ pub(super) struct Presence {
     clients: AtomicUsize,
     writers: AtomicUsize,
     groups: AtomicUsize,
+    endings: AtomicUsize,
     last: Mutex<Instant>,
 }
 
@@ -35,7 +36,8 @@ pub(super) struct Stay<'a>(&'a Presence, &'a AtomicUsize);
 
 impl Presence {
     pub fn new() -> Presence {
-        Presence { clients: 0.into(), writers: 0.into(), groups: 0.into(), last: Instant::now().into() }
+        let (clients, writers, groups, endings) = Default::default();
+        Presence { clients, writers, groups, endings, last: Instant::now().into() }
     }
 
     pub fn touch(&self) {
@@ -57,6 +59,14 @@ impl Presence {
 
     pub fn start_group(&self) -> Stay<'_> {
         self.stay(&self.groups)
+    }
+
+    pub fn start_ending(&self) -> Stay<'_> {
+        self.stay(&self.endings)
+    }
+
+    pub fn is_ending(&self) -> bool {
+        self.endings.load(Ordering::Relaxed) > 0
     }
 
     /// Whether file operations leave their node to a group.
@@ -114,9 +124,8 @@ impl Supervisor {
     }
 
     /// Ends the sandbox at its maximum duration, when its time to live is over, or when it has been idle.
-    pub(super) async fn keep_time(self: Arc<Self>) {
-        let booted = Instant::now();
-        let mut sample = (booted, Duration::ZERO);
+    pub(super) async fn keep_time(self: Arc<Self>, booted: Instant) {
+        let mut sample = (Instant::now(), Duration::ZERO);
         self.presence.touch();
         loop {
             let options = self.sandbox().record.options.clone();

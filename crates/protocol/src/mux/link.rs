@@ -112,7 +112,10 @@ impl Link {
     fn add_stream(self: &Arc<Self>, state: &mut State, id: u32, credit: usize, taken: u32) -> Stream {
         let (inbox, frames) = mpsc::unbounded_channel();
         let credit = Arc::new(Semaphore::new(credit));
-        state.slots.insert(id, Slot { inbox: Some(inbox), unread: taken as usize, credit: credit.clone(), halves: 2 });
+        state.slots.insert(
+            id,
+            Slot { inbox: Some(inbox), unread: taken as usize, credit: credit.clone(), halves: 2 },
+        );
         Stream::new(Address { link: self.clone(), epoch: state.epoch, id }, credit, frames, taken)
     }
 
@@ -160,7 +163,8 @@ impl Link {
     pub fn held(&self, version: u32) -> Option<Held> {
         let state = self.lock();
         let stream = |(&id, slot): (&u32, &Slot)| {
-            let credit = u32::try_from(slot.credit.available_permits()).ok().filter(|_| !slot.credit.is_closed());
+            let credit =
+                u32::try_from(slot.credit.available_permits()).ok().filter(|_| !slot.credit.is_closed());
             Some(HeldStream { id, credit, taken: slot.unread.try_into().ok()?, ended: slot.inbox.is_none() })
         };
         let frame = |frame: &Frame| (frame.kind as u8, frame.stream, frame.payload.to_vec().into());

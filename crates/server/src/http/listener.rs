@@ -1,14 +1,19 @@
 //! Accepts connections, with or without TLS, for HTTP/1.1 and HTTP/2.
 
 use std::convert::Infallible;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::Body;
+use axum::http::header::CONNECTION;
+use axum::http::{HeaderValue, StatusCode, Version};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto;
 use marcot::{Error, Result};
+use marcot_engine::Fd;
 use rustix::net::sockopt;
 use rustix::process::{Resource, Rlimit};
 use rustls::pki_types::pem::PemObject;
@@ -17,9 +22,11 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Notify, Semaphore};
 use tokio_rustls::TlsAcceptor;
 use tokio_util::either::Either;
+use tokio_util::io::InspectReader;
 
 use super::Site;
 use crate::Config;
+use crate::door::{Door, Ticket};
 
 /// How long a new connection may take to bring its first request.
 const FIRST_REQUEST: Duration = Duration::from_secs(20);
@@ -29,6 +36,12 @@ const IDLE: Duration = Duration::from_secs(120);
 pub struct Listener {
     tcp: TcpListener,
     tls: Option<TlsAcceptor>,
+}
+
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.tcp.as_fd()
+    }
 }
 
 fn acceptor(chain: &Path, key: &Path) -> Result<TlsAcceptor> {
@@ -51,8 +64,11 @@ fn acceptor(chain: &Path, key: &Path) -> Result<TlsAcceptor> {
 
 impl Listener {
     /// A port alone, with or without a colon, is on loopback.
-    pub async fn bind(address: &str, config: &Config) -> Result<Listener> {
+    pub async fn bind(address: &str, config: &Config, inherited: Option<Fd>) -> Result<Listener> {
         let tls = config.tls.as_ref().map(|(chain, key)| acceptor(chain, key)).transpose()?;
+        if let Some(socket) = inherited {
+            return Ok(Listener { tcp: TcpListener::from_std(socket.take())?, tls });
+        }
         let port = address.trim_start_matches(':').parse::<u16>();
         let address = port.map_or_else(|_| address.into(), |port| format!("127.0.0.1:{port}"));
         let tcp = TcpListener::bind(&address).await.map_err(|error| {
@@ -70,21 +86,21 @@ impl Listener {
         Ok(self.tls.is_none() && !self.tcp.local_addr()?.ip().is_loopback())
     }
 
-    pub async fn run(self, site: Site) {
+    pub async fn run(self, site: Site, door: Door) {
         let (site, places) = (Arc::new(site), Arc::new(Semaphore::new(descriptors() / 2)));
         loop {
             // A crowd of connections waits outside, and leaves descriptors for the calls of those inside.
             let place = places.clone().acquire_owned().await;
-            let Ok((tcp, _)) = self.tcp.accept().await else {
+            let (Ok((tcp, _)), ticket) = door.admit(|| self.tcp.accept()).await else {
                 tokio::time::sleep(Duration::from_millis(100)).await;
                 continue;
             };
-            let (site, tls) = (site.clone(), self.tls.clone());
+            let (site, tls, door) = (site.clone(), self.tls.clone(), door.clone());
             tokio::spawn(async move {
                 let asked = Arc::new(Notify::new());
                 let _place = place;
                 tokio::select! {
-                    _ = converse(tcp, tls, site, asked.clone()) => {}
+                    _ = converse((tcp, ticket), tls, site, door, asked.clone()) => {}
                     Err(_) = tokio::time::timeout(FIRST_REQUEST, asked.notified()) => {}
                 }
             });
@@ -104,25 +120,45 @@ fn descriptors() -> usize {
 }
 
 async fn converse(
-    tcp: TcpStream,
+    (tcp, ticket): (TcpStream, Ticket),
     tls: Option<TlsAcceptor>,
     site: Arc<Site>,
+    door: Door,
     asked: Arc<Notify>,
 ) -> Option<()> {
     tcp.set_nodelay(true).ok()?;
     // A caller whose host has vanished must not hold its call for ever.
     sockopt::set_socket_keepalive(&tcp, true).and_then(|()| sockopt::set_tcp_keepidle(&tcp, IDLE)).ok()?;
+    // The ticket stays with the stream, which an upgrade takes away from here.
+    let tcp = InspectReader::new(tcp, move |_| _ = &ticket);
     let stream = match tls {
         Some(tls) => Either::Right(Box::new(tls.accept(tcp).await.ok()?)),
         None => Either::Left(tcp),
     };
-    let service = hyper::service::service_fn(move |request: hyper::Request<hyper::body::Incoming>| {
+    let is_multiplexed = Notify::new();
+    let service = hyper::service::service_fn(|request: hyper::Request<hyper::body::Incoming>| {
         asked.notify_one();
-        let site = site.clone();
-        async move { Ok::<_, Infallible>(site.answer(request.map(Body::new)).await) }
+        let (site, door, is_http2) = (site.clone(), door.clone(), request.version() == Version::HTTP_2);
+        if is_http2 {
+            is_multiplexed.notify_one();
+        }
+        async move {
+            let mut response = site.answer(request.map(Body::new)).await;
+            // Closing an idle connection would race with its next request, so it is closed behind an answer.
+            if door.is_shut() && !is_http2 && response.status() != StatusCode::SWITCHING_PROTOCOLS {
+                response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+            }
+            Ok::<_, Infallible>(response)
+        }
     });
     let mut builder = auto::Builder::new(TokioExecutor::new());
     builder.http1().timer(TokioTimer::new()).header_read_timeout(IDLE);
     builder.http2().timer(TokioTimer::new()).keep_alive_interval(IDLE);
-    builder.serve_connection_with_upgrades(TokioIo::new(stream), service).await.ok()
+    let mut connection = pin!(builder.serve_connection_with_upgrades(TokioIo::new(stream), service));
+    tokio::select! {
+        ended = &mut connection => return ended.ok(),
+        _ = async { tokio::join!(is_multiplexed.notified(), door.until_shut(true)) } => {}
+    }
+    connection.as_mut().graceful_shutdown();
+    connection.await.ok()
 }
