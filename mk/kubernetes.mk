@@ -34,3 +34,10 @@ $(POD_IMAGE): $(or $(MARCOT_BIN),$(MARCOT_DEBUG)) $(wildcard deploy/image/*) | k
 
 test-kubernetes: $(POD_IMAGE)
 	$(CLUSTER_PYTHON) -m pytest -p no:cacheprovider -q $(PYTEST_FLAGS) tests/clients/test_kubernetes.py
+
+# The costs in docs/scaling.md.
+.PHONY: bench-kubernetes
+bench-kubernetes: export MARCOT_BIN ?= $(abspath $(TARGET))/release/marcot
+bench-kubernetes:
+	$(MAKE) $(POD_IMAGE)
+	PYTHONPATH=tests/clients $(CLUSTER_PYTHON) bench/kubernetes.py

@@ -28,10 +28,11 @@ PATIENCE = 300
 
 
 def eventually(what, holds):
-    deadline = time.monotonic() + PATIENCE
+    start = time.monotonic()
     while not (value := holds()):
-        assert time.monotonic() < deadline, f"waited in vain until {what}"
-        time.sleep(0.3)
+        waited = time.monotonic() - start
+        assert waited < PATIENCE, f"waited in vain until {what}"
+        time.sleep(min(0.02 + waited / 5, 0.5))
     return value
 
 

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import quote
 
 import pytest
-from conftest import BUSYBOX, PATIENCE
+from conftest import BUSYBOX, PATIENCE, eventually
 from prometheus_client.parser import text_string_to_metric_families
 from websockets.exceptions import ConnectionClosedError, InvalidStatus
 from websockets.sync.client import connect
@@ -52,13 +52,6 @@ def sh(script, **more):
 
 def output(events):
     return b"".join(base64.b64decode(it.get("data_base64", "")) for it in events)
-
-
-def eventually(holds):
-    deadline = time.monotonic() + PATIENCE
-    while not holds():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def metric(server, name, **labels):
@@ -163,8 +156,8 @@ def test_an_upload_that_is_cut_off_leaves_nothing(server, box):
     head = f"Host: localhost\r\nAuthorization: Bearer {server.token}\r\nContent-Length: 9"
     with socket.create_connection(("127.0.0.1", server.port), PATIENCE) as connection:
         connection.sendall(f"POST {path('fs.write', at=at)} HTTP/1.1\r\n{head}\r\n\r\nhalf".encode())
-        eventually(lambda: metric(server, "marcot_calls_running") == 1)
-    eventually(lambda: metric(server, "marcot_calls_running") == 0)
+        eventually("it holds", lambda: metric(server, "marcot_calls_running") == 1)
+    eventually("it holds", lambda: metric(server, "marcot_calls_running") == 0)
     assert server.call("fs.stat", at=at)["error"]["code"] == "not_found"
 
 
@@ -234,7 +227,7 @@ def test_a_websocket_is_a_session(server, box):
         session.send(json.dumps({"id": 2, "op": "inspect", "args": {"sandbox": box}}))
         assert next(it for it in map(json.loads, session) if it["id"] == 2)["data"]["name"] == box
         assert metric(server, "marcot_calls_running") == 1
-    eventually(lambda: metric(server, "marcot_calls_running") == 0)
+    eventually("it holds", lambda: metric(server, "marcot_calls_running") == 0)
 
 
 def test_a_caller_is_missed_even_if_its_input_is_backed_up(server, box):
@@ -246,7 +239,7 @@ def test_a_caller_is_missed_even_if_its_input_is_backed_up(server, box):
                 if raw.send(frame, socket.MSG_DONTWAIT) < len(frame):
                     break
         call.socket.shutdown(socket.SHUT_RDWR)
-    eventually(lambda: metric(server, "marcot_calls_running") == 0)
+    eventually("it holds", lambda: metric(server, "marcot_calls_running") == 0)
 
 
 def test_metrics_count_calls_and_sandboxes(server, box):

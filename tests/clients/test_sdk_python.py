@@ -18,7 +18,7 @@ from pathlib import Path
 
 import marcot
 import pytest
-from conftest import BUSYBOX, PATIENCE
+from conftest import BUSYBOX, PATIENCE, eventually
 from test_sdk_scenarios import place  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("place")
@@ -36,13 +36,6 @@ def box(place):  # noqa: F811
 
 def names():
     return {it.name for it in marcot.Client().ls(all=True)}
-
-
-def eventually(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def program(source, *arguments):
@@ -65,7 +58,7 @@ sys.stdin.read()
         pids = [marcot.Sandbox(name).inspect().pid for name in held]
         maker.kill()
     # The supervisors end by themselves, with nobody looking.
-    eventually(lambda: not any(is_running(pid) for pid in pids if pid))
+    eventually("it holds", lambda: not any(is_running(pid) for pid in pids if pid))
     assert len(held) == 4 and not names() & set(held)
     for name in (early, later):
         assert marcot.Sandbox(name).exec("echo alive").stdout == "alive\n"
@@ -81,9 +74,9 @@ def test_a_held_sandbox_outlives_its_server_and_still_dies_with_its_program(home
             end()
             assert home.run("exec", name, "echo", "alive").stdout == "alive\n"
             server.start()
-            eventually(lambda: f":{hold.stat().st_ino} " in Path("/proc/locks").read_text())
+            eventually("it holds", lambda: f":{hold.stat().st_ino} " in Path("/proc/locks").read_text())
         maker.kill()
-    eventually(lambda: name not in names())
+    eventually("it holds", lambda: name not in names())
 
 
 def is_running(pid):
@@ -98,7 +91,7 @@ def test_a_program_can_be_run_again_with_the_same_name():
     for _ in range(3):
         with program(f"marcot.Sandbox.create({BUSYBOX!r}, name='again')") as maker:
             assert maker.wait(PATIENCE) == 0
-    eventually(lambda: "again" not in names())
+    eventually("it holds", lambda: "again" not in names())
 
 
 @anywhere
@@ -110,7 +103,7 @@ def test_with_removes_only_what_it_made():
             assert made.name in names()
         assert made.name not in names()
         kept = client.create(BUSYBOX)
-    eventually(lambda: kept.name not in names())
+    eventually("it holds", lambda: kept.name not in names())
     with fork:
         fork.remove()
 
@@ -313,4 +306,4 @@ def test_a_build_and_a_repository_are_this_programs_own_files(tmp_path):
         box.exec("cp /note note", check=True)
         box.apply()
     assert b"built\n" in b"".join(said) and (tmp_path / "note").read_text() == "built\n"
-    eventually(lambda: box.name not in names())
+    eventually("it holds", lambda: box.name not in names())

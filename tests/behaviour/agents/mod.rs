@@ -10,11 +10,12 @@ use crate::repos::{repository, within};
 cases! {
     [BACKENDS_AS_ROOT] claude_code_works_through_to_an_applied_change, codex_works_through_to_an_applied_change,
         starter_projects_run_as_written;
+    [NAMESPACE_AS_ROOT] both_agents_work_through_bedrock;
     [NAMESPACE] mistakes_cost_no_installation;
 }
 
 const KEY: &str = "sk-the-real-key-0123456789";
-const PROVIDERS: [&str; 3] = ["api.anthropic.com", "api.openai.com", "generativelanguage.googleapis.com"];
+const PROVIDERS: [&str; 6] = ["api.anthropic.com", "api.openai.com", "generativelanguage.googleapis.com", "bedrock.us-east-1.amazonaws.com", "bedrock-runtime.us-east-1.amazonaws.com", "bedrock-mantle.us-east-1.api.aws"];
 
 /// The lab, in which the providers' names and `npm.test` lead to `servers.py`.
 fn lab(t: &World) -> (Lab<'_>, Running) {
@@ -92,6 +93,20 @@ fn claude_code_works_through_to_an_applied_change(t: &World) {
 
 fn codex_works_through_to_an_applied_change(t: &World) {
     works_through_to_an_applied_change(t, "codex", ["OPENAI_API_KEY", "CODEX_API_KEY"], PROVIDERS[1]);
+}
+
+fn both_agents_work_through_bedrock(t: &World) {
+    repository(t);
+    let (_lab, servers) = lab(t);
+    for (profile, host) in [("claude", PROVIDERS[4]), ("codex", PROVIDERS[5])] {
+        let sandbox = t.named(&t.name());
+        let agent = agent(t, profile, &sandbox.name).args(["--bedrock", "us-east-1", "--", "<<RUN env > /seen>>"]);
+        let agent = agent.env("AWS_ACCESS_KEY_ID", "AKIDEXAMPLE").env("AWS_SECRET_ACCESS_KEY", KEY);
+        assert_has!(agent.env("AWS_EC2_METADATA_DISABLED", "true").ok(), "Done with prompt 1.");
+        assert_has!(servers.stdout(), format!("{host} POST"));
+        sandbox.sh(&format!("test -s /seen; ! grep -e {KEY} -e bedrock-api-key /seen"));
+    }
+    assert!(!servers.stdout().contains(" 401"), "{}", servers.stdout());
 }
 
 fn starter_projects_run_as_written(t: &World) {

@@ -1,19 +1,23 @@
-"""A registry of the npm archives in a directory, and a scripted model behind the APIs of three providers.
+"""A registry of the npm archives in a directory, and a scripted model behind the APIs of three providers,
+and of Bedrock.
 
 The model runs what the last prompt has between << and >> in the agent's shell, and then says how many such
 prompts it has seen. It prints a line for each request.
 """
 
+import base64
 import functools
 import http.server
 import json
 import re
 import shutil
 import ssl
+import struct
 import sys
 import tarfile
 import threading
 import urllib.parse
+import zlib
 from pathlib import Path
 
 ARCHIVES, KEY = Path(sys.argv[1]), sys.argv[2]
@@ -128,7 +132,26 @@ def completions(request):
     return {"choices": [{"message": message}]}
 
 
+def bedrock_event(event):
+    """In the binary framing of AWS's event streams."""
+    headers = {":event-type": "chunk", ":content-type": "application/json", ":message-type": "event"}
+    head = b"".join(
+        struct.pack(f">B{len(name)}sBH", len(name), name.encode(), 7, len(value)) + value.encode()
+        for name, value in headers.items()
+    )
+    body = json.dumps({"bytes": base64.b64encode(json.dumps(event).encode()).decode()}).encode()
+    frame = struct.pack(">II", len(head) + len(body) + 16, len(head))
+    frame += struct.pack(">I", zlib.crc32(frame)) + head + body
+    return frame + struct.pack(">I", zlib.crc32(frame))
+
+
 class Model(Handler):
+    def has_key(self):
+        bearer = self.headers.get("Authorization", "").removeprefix("Bearer ")
+        if self.headers["Host"].startswith("bedrock") and bearer.startswith("bedrock-api-key-"):
+            return b"X-Amz-Credential=AKIDEXAMPLE" in base64.b64decode(bearer.split("-", 3)[3])
+        return KEY in (self.headers["x-api-key"], bearer)
+
     def do_GET(self):
         """426 makes Codex do without a WebSocket."""
         self.reply({}, 426 if self.headers["Upgrade"] else 404)
@@ -140,11 +163,14 @@ class Model(Handler):
         )
         if KEY.encode() in body:
             print("LEAKED", flush=True)
-        if KEY not in (
-            self.headers["x-api-key"],
-            self.headers.get("Authorization", "").removeprefix("Bearer "),
-        ):
+        if not self.has_key():
             self.reply({"error": {"type": "authentication_error", "message": "not the key"}}, 401)
+        elif self.path.endswith("/invoke"):
+            self.reply(messages(json.loads(body) | {"model": "any"}))
+        elif self.path.endswith("/invoke-with-response-stream"):
+            frames = b"".join(map(bedrock_event, messages(json.loads(body) | {"model": "any", "stream": True})))
+            self.begin(200, "application/vnd.amazon.eventstream", len(frames))
+            self.wfile.write(frames)
         else:
             self.reply(api(json.loads(body)) if api else {}, 200 if api else 404)
 
