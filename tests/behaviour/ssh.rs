@@ -158,7 +158,9 @@ fn rsync_sends_a_tree_and_then_its_changes(t: &World) {
     let remote = format!("{}:/work/tree/", host(&sb));
     let rsync = |from: &str, to: &str| {
         let program = "--rsync-path=/own/ld-* --library-path /own /own/rsync";
-        t.host("rsync", ["-ai", "--delete", "-e", "ssh -F config", program, from, to]).ok()
+        t.host("rsync", ["-ai", "--delete", "-e", "ssh -F config", program, from, to])
+            .env("MARCOT_TOKEN", TOKEN)
+            .ok()
     };
     rsync("tree/", &remote);
     assert_eq!(rsync("tree/", &remote), "");

@@ -186,7 +186,9 @@ fn a_busy_or_paused_sandbox_is_reported_and_switches_later(t: &World) {
     let mut archive = tar::Builder::new(Vec::new());
     let mut header = tar::Header::new_gnu();
     header.set_size(8 << 20);
-    (header.set_mode(0o644), header.set_uid(0), header.set_gid(0));
+    header.set_mode(0o644);
+    header.set_uid(0);
+    header.set_gid(0);
     archive.append_data(&mut header, "copied", &noise(8 << 20)[..]).unwrap();
     let archive = archive.into_inner().unwrap();
     copy.send(&archive[..7 << 20]);

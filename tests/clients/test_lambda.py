@@ -72,6 +72,7 @@ def account(tmp_path_factory):
     )
     with mock.patch.dict(os.environ, AWS):
         s3 = botocore.session.get_session().create_client("s3", "us-east-1", endpoint_url=AWS["AWS_ENDPOINT_URL"])
+    eventually("MinIO listens", lambda: subprocess.check_output(["ss", "-Hlnt", f"sport = :{S3_PORT}"]))
     s3.get_waiter("bucket_exists").wait(Bucket="marcot", WaiterConfig={"Delay": 1, "MaxAttempts": PATIENCE})
     service = Service(directory, s3, S3_PORT)
     yield Account(directory, service)
@@ -232,14 +233,14 @@ def test_the_proxys_tokens_are_minted_again_and_its_refusals_are_told_apart(aws)
     assert {json.dumps(args["allowedPorts"]) for _, args in aws.service.calls if "allowedPorts" in args} == {
         '[{"port": 8080}]'
     }
-    server = Server(aws.home, backend=None, env=aws.env).start()
+    server = Server(aws.home, env=aws.env).start()
     try:
-        assert server.call("exec", sandbox="box", argv=["true"])["ok"]
+        assert server.call("exec", sandbox="box", command={"argv": ["true"]}).get("error") is None
         # They expire, and so does the server's connection.
         aws.service.passes.clear()
         aws.run("suspend", "box")
         aws.run("resume", "box")
-        assert server.call("exec", sandbox="box", argv=["true"])["ok"]
+        assert server.call("exec", sandbox="box", command={"argv": ["true"]}).get("error") is None
     finally:
         server.stop()
     aws.service.scope = [1]
@@ -253,7 +254,7 @@ def test_cost_is_reported_and_max_cost_stops_a_run(aws):
     hour = aws.data("cost", "estimate", "--running", "1h")
     assert Decimal(hour["total"]).quantize(Decimal("0.0001")) == Decimal("0.1292") and not hour["lower_bound"]
     fails(aws.error("create", "--max-cost", "0.001", BUSYBOX), "limit_exceeded", "launch")
-    fails(aws.error("create", "--max-cost", "1", BUSYBOX, env={"MARCOT_ON": ""}), "unsupported", "--max-cost")
+    fails(aws.error("create", "--max-cost", "1", BUSYBOX, env={"MARCOT_ON": ""}), "invalid_argument", "--max-cost")
 
     # A launch, and about half a minute.
     microvm = aws.create("paid", "--max-cost", "0.0043")

@@ -15,7 +15,14 @@ cases! {
 }
 
 const KEY: &str = "sk-the-real-key-0123456789";
-const PROVIDERS: [&str; 6] = ["api.anthropic.com", "api.openai.com", "generativelanguage.googleapis.com", "bedrock.us-east-1.amazonaws.com", "bedrock-runtime.us-east-1.amazonaws.com", "bedrock-mantle.us-east-1.api.aws"];
+const PROVIDERS: [&str; 6] = [
+    "api.anthropic.com",
+    "api.openai.com",
+    "generativelanguage.googleapis.com",
+    "bedrock.us-east-1.amazonaws.com",
+    "bedrock-runtime.us-east-1.amazonaws.com",
+    "bedrock-mantle.us-east-1.api.aws",
+];
 
 /// The lab, in which the providers' names and `npm.test` lead to `servers.py`.
 fn lab(t: &World) -> (Lab<'_>, Running) {
@@ -100,7 +107,8 @@ fn both_agents_work_through_bedrock(t: &World) {
     let (_lab, servers) = lab(t);
     for (profile, host) in [("claude", PROVIDERS[4]), ("codex", PROVIDERS[5])] {
         let sandbox = t.named(&t.name());
-        let agent = agent(t, profile, &sandbox.name).args(["--bedrock", "us-east-1", "--", "<<RUN env > /seen>>"]);
+        let agent =
+            agent(t, profile, &sandbox.name).args(["--bedrock", "us-east-1", "--", "<<RUN env > /seen>>"]);
         let agent = agent.env("AWS_ACCESS_KEY_ID", "AKIDEXAMPLE").env("AWS_SECRET_ACCESS_KEY", KEY);
         assert_has!(agent.env("AWS_EC2_METADATA_DISABLED", "true").ok(), "Done with prompt 1.");
         assert_has!(servers.stdout(), format!("{host} POST"));

@@ -18,6 +18,8 @@ const LOCAL: &[&str] = &[
     "a_later_sandbox_has_the_later_files",
     "a_live_worktree_is_shared_and_applied",
     "a_newer_home_is_refused_untouched",
+    "a_proxy_carries_all_when_the_host_has_no_dns",
+    "a_value_reaches_its_host_and_is_nowhere_else",
     "mistakes_name_their_remedy",
 ];
 

@@ -1,4 +1,4 @@
-//! Models that try every order of a few processes' steps. `docs/checking.md` says what each covers.
+//! Models that try every order of a few processes' steps. `docs/guarantees.md` says what each covers.
 //!
 //! The decisions in them are the product's own functions. A model supplies what those act on, such as locks,
 //! rows and deaths, and it is there that its tests put in the bugs that it must find. The model of jobs is

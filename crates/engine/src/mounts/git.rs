@@ -58,7 +58,11 @@ fn exists(path: &Path) -> Result<bool> {
 fn read(path: &Path) -> Result<String> {
     let ((file, stat), mut text) = (open_source(path, OFlags::RDONLY | OFlags::NONBLOCK)?, Vec::new());
     if FileType::from_raw_mode(stat.st_mode).is_file() {
-        File::from(file).take(MAX_MODULES_FILE).read_to_end(&mut text)?;
+        File::from(file).take(MAX_MODULES_FILE + 1).read_to_end(&mut text)?;
+    }
+    if text.len() as u64 > MAX_MODULES_FILE {
+        let message = format!("{} is too large, so its submodules cannot be protected", path.display());
+        return Err(Error::new(Code::LimitExceeded, message).hint("mount it with :ro, or use --repo"));
     }
     Ok(String::from_utf8_lossy(&text).into_owned())
 }

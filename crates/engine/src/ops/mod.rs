@@ -34,25 +34,26 @@ impl Engine {
         use Request as R;
         crate::secrets::anchor(&mut request)?;
         let (done, events) = (|()| Done {}, &io.events.clone());
+        // The large futures are boxed, or a build without optimisation overflows a worker's stack.
         match request {
-            R::Run(it) => json(self.run(it, io).await),
+            R::Run(it) => json(Box::pin(self.run(it, io)).await),
             R::Exec(it) => json(self.exec(it, io).await),
             R::Attach(it) => json(self.attach(it, io).await),
-            R::Create(it) => json(self.create(it, events).await),
-            R::Fork(it) => json(self.fork(it, events).await),
-            R::Tournament(it) => json(self.tournament(it, events).await),
+            R::Create(it) => json(Box::pin(self.create(it, events)).await),
+            R::Fork(it) => json(Box::pin(self.fork(it, events)).await),
+            R::Tournament(it) => json(Box::pin(self.tournament(it, events)).await),
             R::ListUnapplied(it) => json(self.unapplied(it, events).await),
             R::Import(it) => json(self.blocking(move |engine| engine.import(&it, io)).await),
-            R::Bisect(it) => json(self.bisect(it, events).await),
+            R::Bisect(it) => json(Box::pin(self.bisect(it, events)).await),
 
-            R::Start(it) => json(self.start(it, None, events).await),
+            R::Start(it) => json(Box::pin(self.start(it, None, events)).await),
             R::Stop(it) => json(self.stop(it, events).await),
             R::Kill(it) => json(self.kill(&it.sandbox, events).await),
-            R::Restart(it) => json(self.restart(it, events).await),
+            R::Restart(it) => json(Box::pin(self.restart(it, events)).await),
             R::Suspend(it) => json(self.suspend(&it.sandbox, events).await),
-            R::Update(it) => json(self.update(it, events).await),
-            R::Supervise(it) => json(self.supervise(it, events).await),
-            R::Upgrade(it) => json(self.upgrade(it, events).await),
+            R::Update(it) => json(Box::pin(self.update(it, events)).await),
+            R::Supervise(it) => json(Box::pin(self.supervise(it, events)).await),
+            R::Upgrade(it) => json(Box::pin(self.upgrade(it, events)).await),
             R::Wait(it) => json(self.wait(it, events).await),
             R::Remove(it) => json(self.remove(it, events).await.map(done)),
             R::Hold(it) => json(self.hold(it, io).await.map(done)),

@@ -29,15 +29,15 @@ impl Engine {
 
     /// As [`Engine::perform`], but within the grants, if there are any.
     pub async fn serve(self, mut request: Request, io: Io) -> Result<Value> {
-        let Some(grants) = &self.grants else { return self.perform(request, io).await };
+        let Some(grants) = &self.grants else { return Box::pin(self.perform(request, io)).await };
         let runs_command = matches!(request, Request::Run(_) | Request::Exec(_));
         let refused =
             |error: marcot_api::Error| if runs_command { error.started(Started::No) } else { error };
         needs::of_request(&self, &request).and_then(|needs| grants.cover(needs)).map_err(refused)?;
         let store = self.store.clone();
         let reply = match Spool::for_request(&self, &mut request)? {
-            Some(spool) => spool.perform(self, request, io).await,
-            None => self.perform(request, io).await,
+            Some(spool) => Box::pin(spool.perform(self, request, io)).await,
+            None => Box::pin(self.perform(request, io)).await,
         };
         store.get().inspect(|store| store.rest_after(QUIET));
         reply

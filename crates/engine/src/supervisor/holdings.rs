@@ -52,7 +52,7 @@ impl Supervisor {
             return Ok(());
         }
         let holdings = self.engine.blocking(move |engine| {
-            let volumes = engine.lockvolumes(&sandbox)?;
+            let volumes = engine.lock_volumes(&sandbox)?;
             Ok(Holdings { volumes, model: model.map(|model| models.serve(&model)).transpose()? })
         });
         self.keep_holdings(holdings.await?);
