@@ -66,6 +66,6 @@ bench:
 # Writes anew all that follows from the API's types and the CLI's definition.
 .PHONY: generate
 generate: openapi sdk-generate
-	$(CARGO) run --quiet --locked -- init --schema >docs/marcot.schema.json.new
+	$(MARCOT_DEBUG) init --schema >docs/marcot.schema.json.new
 	mv docs/marcot.schema.json.new docs/marcot.schema.json
 	MARCOT_REGENERATE=1 $(CARGO) test --workspace --locked --bins reference

@@ -21,7 +21,7 @@ sdk/node/node_modules/.package-lock.json: sdk/node/package-lock.json
 
 # With the features of `cargo test --workspace`, so that either reuses the other's build.
 rust-examples:
-	$(CARGO) build --workspace --examples --locked
+	$(CARGO) build --workspace --bins --examples --locked
 
 sdk-generate: rust-examples sdk-tools ruff-tool
 	$(GENERATE)

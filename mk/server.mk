@@ -31,7 +31,7 @@ test-remote-vm:
 
 # Writes docs/openapi.json anew, and the Go client from it.
 .PHONY: openapi
-openapi: go-tool
-	$(CARGO) run --quiet --locked -- serve --openapi >docs/openapi.json.new
+openapi: go-tool rust-examples
+	$(MARCOT_DEBUG) serve --openapi >docs/openapi.json.new
 	mv docs/openapi.json.new docs/openapi.json
 	$(GO) -C sdk/go generate

@@ -85,6 +85,41 @@ func (c *Client) Checkout(ctx context.Context, request Checkout, options ...Call
 	return invoke[Moved](ctx, c, "checkout", request, options)
 }
 
+// CloudBuild is the operation `cloud.build`. Builds the image that MicroVMs start from, unless one with the same content is there.
+func (c *Client) CloudBuild(ctx context.Context, request CloudBuild, options ...CallOption) (CloudImage, error) {
+	return invoke[CloudImage](ctx, c, "cloud.build", request, options)
+}
+
+// CloudClean is the operation `cloud.clean`. Removes what no sandbox needs: stray MicroVMs, and images that have failed or are unused and a week old.
+func (c *Client) CloudClean(ctx context.Context, request CloudClean, options ...CallOption) (CloudCleaned, error) {
+	return invoke[CloudCleaned](ctx, c, "cloud.clean", request, options)
+}
+
+// CloudKeep is the operation `cloud.keep`. Keeps a MicroVM from being suspended, until no command runs in its sandbox.
+func (c *Client) CloudKeep(ctx context.Context, request CloudKeep, options ...CallOption) (Done, error) {
+	return invoke[Done](ctx, c, "cloud.keep", request, options)
+}
+
+// CloudList is the operation `cloud.ls`. Lists marcot's MicroVMs and their images. It resumes none.
+func (c *Client) CloudList(ctx context.Context, request CloudList, options ...CallOption) (CloudInventory, error) {
+	return invoke[CloudInventory](ctx, c, "cloud.ls", request, options)
+}
+
+// CloudResume is the operation `cloud.resume`. Resumes a suspended MicroVM.
+func (c *Client) CloudResume(ctx context.Context, request CloudResume, options ...CallOption) (Microvm, error) {
+	return invoke[Microvm](ctx, c, "cloud.resume", request, options)
+}
+
+// CloudSuspend is the operation `cloud.suspend`. Suspends a MicroVM with all its processes. The next use resumes it.
+func (c *Client) CloudSuspend(ctx context.Context, request CloudSuspend, options ...CallOption) (Microvm, error) {
+	return invoke[Microvm](ctx, c, "cloud.suspend", request, options)
+}
+
+// CloudTerminate is the operation `cloud.terminate`. Ends a MicroVM. Its sandbox comes back on another at the next use, with its files.
+func (c *Client) CloudTerminate(ctx context.Context, request CloudTerminate, options ...CallOption) (Microvm, error) {
+	return invoke[Microvm](ctx, c, "cloud.terminate", request, options)
+}
+
 // Commit is the operation `commit`. Makes an image of a node's files.
 func (c *Client) Commit(ctx context.Context, request Commit, options ...CallOption) (ImageInfo, error) {
 	return invoke[ImageInfo](ctx, c, "commit", request, options)
@@ -94,6 +129,16 @@ func (c *Client) Commit(ctx context.Context, request Commit, options ...CallOpti
 // goes both ways. The input `end` and the event `ended` each close one direction, and the reply follows both.
 func (c *Client) Connect(ctx context.Context, request Connect, options ...CallOption) (Done, error) {
 	return invoke[Done](ctx, c, "connect", request, options)
+}
+
+// EstimateCost is the operation `cost.estimate`. Works out what Lambda MicroVMs would cost. It asks nothing of AWS.
+func (c *Client) EstimateCost(ctx context.Context, request EstimateCost, options ...CallOption) (Bill, error) {
+	return invoke[Bill](ctx, c, "cost.estimate", request, options)
+}
+
+// ReportCost is the operation `cost.report`. Works out what the sandboxes on Lambda MicroVMs have cost, removed ones included.
+func (c *Client) ReportCost(ctx context.Context, request ReportCost, options ...CallOption) (Bill, error) {
+	return invoke[Bill](ctx, c, "cost.report", request, options)
 }
 
 // Create is the operation `create`. Makes a sandbox from `image` or `from`, and starts it.
@@ -409,6 +454,11 @@ func (c *Client) NetworkList(ctx context.Context, request NetworkList, options .
 	return invoke[Networks](ctx, c, "network.ls", request, options)
 }
 
+// ResetConnections is the operation `network.reset`. Resets a running sandbox's connections, which are dead after its host has slept or changed networks.
+func (c *Client) ResetConnections(ctx context.Context, request ResetConnections, options ...CallOption) (Done, error) {
+	return invoke[Done](ctx, c, "network.reset", request, options)
+}
+
 // NetworkRemove is the operation `network.rm`. Removes a network that has no members.
 func (c *Client) NetworkRemove(ctx context.Context, request NetworkRemove, options ...CallOption) (Done, error) {
 	return invoke[Done](ctx, c, "network.rm", request, options)
@@ -506,6 +556,12 @@ func (c *Client) Stop(ctx context.Context, request Stop, options ...CallOption) 
 	return invoke[SandboxInfo](ctx, c, "stop", request, options)
 }
 
+// Supervise is the operation `supervise`. Starts a sandbox, and restarts it when it fails, for as long as the call lasts. A sandbox that somebody stops,
+// pauses or suspends is left so.
+func (c *Client) Supervise(ctx context.Context, request Supervise, options ...CallOption) (Supervised, error) {
+	return invoke[Supervised](ctx, c, "supervise", request, options)
+}
+
 // Suspend is the operation `suspend`. Saves a `vm` to disk with its processes, and frees its memory.
 func (c *Client) Suspend(ctx context.Context, request Suspend, options ...CallOption) (SandboxInfo, error) {
 	return invoke[SandboxInfo](ctx, c, "suspend", request, options)
@@ -551,6 +607,12 @@ func (c *Client) Undo(ctx context.Context, request Undo, options ...CallOption) 
 // needs a stopped sandbox.
 func (c *Client) Update(ctx context.Context, request Update, options ...CallOption) (SandboxInfo, error) {
 	return invoke[SandboxInfo](ctx, c, "update", request, options)
+}
+
+// Upgrade is the operation `upgrade`. Replaces a `marcot` program with a newer release. Then the home's supervisors and servers that run a replaced
+// version of that program execute it in place.
+func (c *Client) Upgrade(ctx context.Context, request Upgrade, options ...CallOption) (Upgraded, error) {
+	return invoke[Upgraded](ctx, c, "upgrade", request, options)
 }
 
 // VolumeCreate is the operation `volume.create`. Makes an empty volume.
@@ -610,6 +672,28 @@ const (
 	// Linux namespaces on the host's kernel.
 	BackendNamespace Backend = "namespace"
 )
+
+// Where a quantity comes from.
+type Basis string
+
+const (
+	// Clocks and counters.
+	BasisMeasured Basis = "measured"
+	// A plan, or what follows from the settings where nobody was looking.
+	BasisProjected Basis = "projected"
+)
+
+type Bill struct {
+	Items []CostItem `json:"items"`
+	// The true total is higher, as `warnings` explains.
+	LowerBound bool `json:"lower_bound"`
+	// When the rates were read, as YYYY-MM-DD.
+	RatesDate string `json:"rates_date"`
+	Region    string `json:"region"`
+	// US dollars, as a decimal number: the sum of the items that have a price. None if there are only others.
+	Total    string   `json:"total,omitzero"`
+	Warnings []string `json:"warnings"`
+}
 
 // Finds the first node at which a test fails, by trying it in throw-away forks.
 type Bisect struct {
@@ -778,6 +862,79 @@ type Checks struct {
 	Checks []Check `json:"checks"`
 }
 
+// Builds the image that MicroVMs start from, unless one with the same content is there.
+type CloudBuild struct {
+	// The memory that is billed: 512M, 1g, 2g, 4g or 8g. Default: 2g.
+	Size *Size `json:"size,omitzero"`
+}
+
+// Removes what no sandbox needs: stray MicroVMs, and images that have failed or are unused and a week old.
+type CloudClean struct {
+	// Removes every sandbox, MicroVM and image.
+	All bool `json:"all,omitzero"`
+	// Only says what would be removed.
+	DryRun bool `json:"dry_run,omitzero"`
+}
+
+type CloudCleaned struct {
+	// How many of those should have been removed, and could not be.
+	Failures uint32 `json:"failures"`
+	// What is still there, and may cost money.
+	Left    []CloudResource `json:"left"`
+	Removed []CloudResource `json:"removed"`
+}
+
+type CloudImage struct {
+	Arn     string    `json:"arn"`
+	Created time.Time `json:"created"`
+	Name    string    `json:"name"`
+	// As AWS calls it.
+	State string `json:"state"`
+}
+
+type CloudInventory struct {
+	Images   []CloudImage `json:"images"`
+	Microvms []Microvm    `json:"microvms"`
+}
+
+// Keeps a MicroVM from being suspended, until no command runs in its sandbox.
+type CloudKeep struct {
+	// A sandbox's name, or the id of its MicroVM.
+	Name string `json:"name"`
+}
+
+// Lists marcot's MicroVMs and their images. It resumes none.
+type CloudList struct {
+	// Also those that are terminated.
+	All bool `json:"all,omitzero"`
+}
+
+type CloudResource struct {
+	// `sandbox`, `microvm`, `image`, `log_group` or `objects`.
+	Kind string `json:"kind"`
+	Name string `json:"name"`
+	// Why it was removed, or left.
+	Reason string `json:"reason"`
+}
+
+// Resumes a suspended MicroVM.
+type CloudResume struct {
+	// A sandbox's name, or the id of its MicroVM.
+	Name string `json:"name"`
+}
+
+// Suspends a MicroVM with all its processes. The next use resumes it.
+type CloudSuspend struct {
+	// A sandbox's name, or the id of its MicroVM.
+	Name string `json:"name"`
+}
+
+// Ends a MicroVM. Its sandbox comes back on another at the next use, with its files.
+type CloudTerminate struct {
+	// A sandbox's name, or the id of its MicroVM.
+	Name string `json:"name"`
+}
+
 // What kind of failure it was. Codes are stable; messages are not.
 type Code string
 
@@ -893,6 +1050,19 @@ type Contact struct {
 	Received uint64        `json:"received"`
 	Sent     uint64        `json:"sent"`
 	Verdict  EgressVerdict `json:"verdict"`
+}
+
+type CostItem struct {
+	// US dollars, as a decimal number. None where there is no price, which does not mean that it is free.
+	Amount string `json:"amount,omitzero"`
+	Basis  Basis  `json:"basis"`
+	// `cpu`, `memory`, `snapshot_read`, `snapshot_write`, `snapshot_storage` or `build`.
+	Item string `json:"item"`
+	// A decimal number.
+	Quantity string `json:"quantity"`
+	// The sandbox or the image.
+	Subject string `json:"subject"`
+	Unit    string `json:"unit"`
 }
 
 // Makes a sandbox from `image` or `from`, and starts it.
@@ -1048,6 +1218,26 @@ type Error struct {
 	Paths []string `json:"paths,omitzero"`
 	// For operations that run a command.
 	Started Started `json:"started,omitzero"`
+}
+
+// Works out what Lambda MicroVMs would cost. It asks nothing of AWS.
+type EstimateCost struct {
+	// `aarch64`, the default, or `x86_64`.
+	Architecture string `json:"architecture,omitzero"`
+	// How many MicroVMs there are. Default: 1.
+	Count *uint32 `json:"count,omitzero"`
+	// Adds the building of an image, and its storage for this long.
+	Image *Span `json:"image,omitzero"`
+	// Default: the first one in the rate table.
+	Region string `json:"region,omitzero"`
+	// How long each MicroVM runs. Default: an hour.
+	Running *Span `json:"running,omitzero"`
+	// The memory that is billed: 512M, 1g, 2g, 4g or 8g. Default: 2g.
+	Size *Size `json:"size,omitzero"`
+	// How long each is suspended, in all.
+	Suspended *Span `json:"suspended,omitzero"`
+	// How often each is suspended and resumed. Default: once if there is `suspended`.
+	Suspensions *uint32 `json:"suspensions,omitzero"`
 }
 
 // From a running operation to its caller, before the reply.
@@ -1707,6 +1897,17 @@ type Merge struct {
 	Sandbox   string `json:"sandbox"`
 }
 
+type Microvm struct {
+	ID string `json:"id"`
+	// The name of its image.
+	Image string `json:"image"`
+	// None if no sandbox's record names it.
+	Sandbox string    `json:"sandbox,omitzero"`
+	Started time.Time `json:"started"`
+	// As AWS calls it.
+	State string `json:"state"`
+}
+
 type ModelInfo struct {
 	// `OWNER/REPOSITORY/FILE.gguf`.
 	Name   string    `json:"name"`
@@ -1913,6 +2114,8 @@ type Options struct {
 	Labels map[string]string `json:"labels,omitzero"`
 	// The most connections that may be open at once.
 	MaxConnections *uint32 `json:"max_connections,omitzero"`
+	// On Lambda MicroVMs, how many US dollars it may cost before it is stopped, such as "0.25". Zero is no limit.
+	MaxCost string `json:"max_cost,omitzero"`
 	// How long after a start it is stopped. Zero is no limit.
 	MaxDuration *Span `json:"max_duration,omitzero"`
 	// Default: 512 MiB on `vm`, no limit on `namespace`.
@@ -1942,7 +2145,7 @@ type Options struct {
 	SecretValues map[string]SecretValue `json:"secret_values,omitzero"`
 	// Each is `VAR=SOURCE@HOST[,HOST]`. The guest's `VAR` holds a placeholder, which becomes the value in the
 	// headers of HTTPS requests to those hosts. SOURCE is `env:NAME`, `file:PATH`, `dotenv:PATH#KEY`,
-	// `vault:PATH#KEY`, `helper:PROGRAM`, or `given`.
+	// `vault:PATH#KEY`, `helper:PROGRAM`, `bedrock:REGION[#PROFILE]`, or `given`.
 	Secrets []string `json:"secrets,omitzero"`
 	// Programs that run for as long as the sandbox does, by name.
 	Services map[string]Service `json:"services,omitzero"`
@@ -2121,11 +2324,33 @@ type RemoveFile struct {
 	Recursive bool  `json:"recursive,omitzero"`
 }
 
+// Works out what the sandboxes on Lambda MicroVMs have cost, removed ones included.
+type ReportCost struct {
+	// Only the sandboxes of these names, and no images.
+	Names []string `json:"names,omitzero"`
+}
+
+// Resets a running sandbox's connections, which are dead after its host has slept or changed networks.
+type ResetConnections struct {
+	Sandbox string `json:"sandbox"`
+}
+
 // Stops and starts.
 type Restart struct {
 	Grace   *Span  `json:"grace,omitzero"`
 	Sandbox string `json:"sandbox"`
 }
+
+// When a supervised sandbox is restarted.
+type RestartPolicy string
+
+const (
+	RestartPolicyNever RestartPolicy = "never"
+	// When it crashes or is unhealthy, or its command fails.
+	RestartPolicyOnFailure RestartPolicy = "on_failure"
+	// Also when its command succeeds.
+	RestartPolicyAlways RestartPolicy = "always"
+)
 
 // Makes some paths what they are in another node, as a new node.
 type Restore struct {
@@ -2317,11 +2542,13 @@ type Space struct {
 	Free      Size           `json:"free"`
 	Images    uint64         `json:"images"`
 	Kernels   Size           `json:"kernels"`
+	Models    Size           `json:"models"`
 	Nodes     uint64         `json:"nodes"`
 	Sandboxes []SandboxSpace `json:"sandboxes"`
 	// Images and history.
-	Store Size `json:"store"`
-	Total Size `json:"total"`
+	Store   Size `json:"store"`
+	Total   Size `json:"total"`
+	Volumes Size `json:"volumes"`
 }
 
 // Starts a sandbox that is stopped, suspended or crashed.
@@ -2380,6 +2607,41 @@ type Stop struct {
 	Sandbox string `json:"sandbox"`
 	// Default: the image's, or TERM.
 	Signal Signal `json:"signal,omitzero"`
+}
+
+// Starts a sandbox, and restarts it when it fails, for as long as the call lasts. A sandbox that somebody stops,
+// pauses or suspends is left so.
+type Supervise struct {
+	// The pause before the first restart in a row, which doubles with each. Default: 1 s.
+	Backoff *Span `json:"backoff,omitzero"`
+	// Runs after each start. Default: the command of the `run` that made the sandbox, if one did.
+	Command []Text `json:"command,omitzero"`
+	// A line for `/bin/sh`, which exits with 0 while the sandbox is healthy.
+	HealthCommand string `json:"health_command,omitzero"`
+	// The time between checks. Default: 10 s.
+	HealthInterval *Span `json:"health_interval,omitzero"`
+	// A TCP port of the guest, which takes connections while the sandbox is healthy.
+	HealthPort *uint16 `json:"health_port,omitzero"`
+	// So many failed checks in a row make it unhealthy. Default: 3.
+	HealthRetries *uint32 `json:"health_retries,omitzero"`
+	// For this long after a start, failed checks do not count until one has passed. Default: none.
+	HealthStartPeriod *Span `json:"health_start_period,omitzero"`
+	// How long a check may take. Default: 30 s.
+	HealthTimeout *Span `json:"health_timeout,omitzero"`
+	// The longest pause. A sandbox that works for this long ends the row. Default: 1 minute.
+	MaxBackoff *Span `json:"max_backoff,omitzero"`
+	// Gives up after so many restarts in a row. Default: no limit.
+	MaxRestarts *uint32       `json:"max_restarts,omitzero"`
+	Restart     RestartPolicy `json:"restart,omitzero"`
+	Sandbox     string        `json:"sandbox"`
+	// Leaves the supervising to systemd, and replies at once.
+	Unit *Unit `json:"unit,omitzero"`
+}
+
+type Supervised struct {
+	Restarts uint32 `json:"restarts"`
+	// The file that was written or removed.
+	Unit string `json:"unit,omitzero"`
 }
 
 // Saves a `vm` to disk with its processes, and frees its memory.
@@ -2503,6 +2765,16 @@ type Undo struct {
 	Step bool `json:"step,omitzero"`
 }
 
+// A systemd unit that supervises a sandbox from the host's start on.
+type Unit struct {
+	// Default: `/etc/systemd/system` for root, and otherwise `~/.config/systemd/user`.
+	Dir string `json:"dir,omitzero"`
+	// The `marcot` program that it runs.
+	Program string `json:"program"`
+	// Removes the unit in place of writing it.
+	Remove bool `json:"remove,omitzero"`
+}
+
 // Changes settings. Labels, timeouts, the network and the defaults of commands change at once; the rest
 // needs a stopped sandbox.
 type Update struct {
@@ -2515,6 +2787,36 @@ type Update struct {
 	// The names of secrets and secret files to take away.
 	RemoveSecrets []string `json:"remove_secrets,omitzero"`
 	Sandbox       string   `json:"sandbox"`
+}
+
+// Replaces a `marcot` program with a newer release. Then the home's supervisors and servers that run a replaced
+// version of that program execute it in place.
+type Upgrade struct {
+	// Only tells which version the source has.
+	Check bool `json:"check,omitzero"`
+	// Does it again after this long, for as long as the call lasts. Failures are then notices.
+	Every *Span `json:"every,omitzero"`
+	// The minisign public key that the release must be signed with, or its file.
+	Key     string `json:"key,omitzero"`
+	Program string `json:"program"`
+	// The URL or the directory of a release. Without it, the program stays as it is.
+	Source string `json:"source,omitzero"`
+	// How long to try with a sandbox that is busy. Default: 1 minute.
+	Wait *Span `json:"wait,omitzero"`
+}
+
+type Upgraded struct {
+	// For each that runs on as it was, why.
+	Failures []Error `json:"failures"`
+	// The version of the source's release.
+	Offered string `json:"offered,omitzero"`
+	// The program's version before.
+	Previous string `json:"previous"`
+	// The sandboxes whose supervisors have switched.
+	Sandboxes []string `json:"sandboxes"`
+	// The process ids of the servers that have.
+	Servers []uint32 `json:"servers"`
+	Version string   `json:"version"`
 }
 
 // Unpacks the tar in the `data` input, up to `end`, into a directory.

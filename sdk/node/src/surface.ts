@@ -67,6 +67,45 @@ export interface WaitOptions extends CallOptions {
   timeout?: t.Span | null;
 }
 
+export interface SuperviseOptions extends CallOptions {
+  /** The pause before the first restart in a row, which doubles with each. Default: 1 s. */
+  backoff?: t.Span | null;
+  /** Runs after each start. Default: the command of the `run` that made the sandbox, if one did. */
+  command?: readonly t.Text[];
+  /** A line for `/bin/sh`, which exits with 0 while the sandbox is healthy. */
+  healthCommand?: string | null;
+  /** The time between checks. Default: 10 s. */
+  healthInterval?: t.Span | null;
+  /** A TCP port of the guest, which takes connections while the sandbox is healthy. */
+  healthPort?: number | null;
+  /** So many failed checks in a row make it unhealthy. Default: 3. */
+  healthRetries?: number | null;
+  /** For this long after a start, failed checks do not count until one has passed. Default: none. */
+  healthStartPeriod?: t.Span | null;
+  /** How long a check may take. Default: 30 s. */
+  healthTimeout?: t.Span | null;
+  /** The longest pause. A sandbox that works for this long ends the row. Default: 1 minute. */
+  maxBackoff?: t.Span | null;
+  /** Gives up after so many restarts in a row. Default: no limit. */
+  maxRestarts?: number | null;
+  restart?: t.RestartPolicy;
+  /** Leaves the supervising to systemd, and replies at once. */
+  unit?: t.Unit | null;
+}
+
+export interface ClientUpgradeOptions extends CallOptions {
+  /** Only tells which version the source has. */
+  check?: boolean;
+  /** Does it again after this long, for as long as the call lasts. Failures are then notices. */
+  every?: t.Span | null;
+  /** The minisign public key that the release must be signed with, or its file. */
+  key?: string | null;
+  /** The URL or the directory of a release. Without it, the program stays as it is. */
+  source?: string | null;
+  /** How long to try with a sandbox that is busy. Default: 1 minute. */
+  wait?: t.Span | null;
+}
+
 export interface LogsOptions extends CallOptions {
   /** Goes on until the sandbox ends. */
   follow?: boolean;
@@ -583,6 +622,47 @@ export interface ModelsPruneOptions extends CallOptions {
   all?: boolean;
 }
 
+export interface CloudBuildOptions extends CallOptions {
+  /** The memory that is billed: 512M, 1g, 2g, 4g or 8g. Default: 2g. */
+  size?: t.Size | null;
+}
+
+export interface CloudLsOptions extends CallOptions {
+  /** Also those that are terminated. */
+  all?: boolean;
+}
+
+export interface CloudCleanOptions extends CallOptions {
+  /** Removes every sandbox, MicroVM and image. */
+  all?: boolean;
+  /** Only says what would be removed. */
+  dryRun?: boolean;
+}
+
+export interface CostEstimateOptions extends CallOptions {
+  /** `aarch64`, the default, or `x86_64`. */
+  architecture?: string | null;
+  /** How many MicroVMs there are. Default: 1. */
+  count?: number | null;
+  /** Adds the building of an image, and its storage for this long. */
+  image?: t.Span | null;
+  /** Default: the first one in the rate table. */
+  region?: string | null;
+  /** How long each MicroVM runs. Default: an hour. */
+  running?: t.Span | null;
+  /** The memory that is billed: 512M, 1g, 2g, 4g or 8g. Default: 2g. */
+  size?: t.Size | null;
+  /** How long each is suspended, in all. */
+  suspended?: t.Span | null;
+  /** How often each is suspended and resumed. Default: once if there is `suspended`. */
+  suspensions?: number | null;
+}
+
+export interface CostReportOptions extends CallOptions {
+  /** Only the sandboxes of these names, and no images. */
+  names?: readonly string[];
+}
+
 export interface ClientGcOptions extends CallOptions {
   /** Evicts every cache that is not in use. */
   caches?: boolean;
@@ -672,6 +752,14 @@ export class Client extends ClientBase {
     return new Models(this);
   }
 
+  get cloud(): Cloud {
+    return new Cloud(this);
+  }
+
+  get cost(): Cost {
+    return new Cost(this);
+  }
+
   /** Makes a sandbox from `image` or `from`, and starts it. */
   async create(image?: string | null, options: CreateOptions = {}): Promise<Sandbox> {
     const { copy, files, from, name, pull, replace, file, repo, setup, worktree, detach, signal: abort, ...rest } = options;
@@ -684,6 +772,16 @@ export class Client extends ClientBase {
     const { all, labels, state, signal: abort, ...rest } = options;
     const call = this.session.start("ls", { ...rest, all, labels, state }, abort);
     return call.ask<t.SandboxInfo[]>("sandboxes");
+  }
+
+  /**
+   * Replaces a `marcot` program with a newer release. Then the home's supervisors and servers that run a
+   * replaced version of that program execute it in place.
+   */
+  async upgrade(program: string, options: ClientUpgradeOptions = {}): Promise<t.Upgraded> {
+    const { check, every, key, source, wait, signal: abort, ...rest } = options;
+    const call = this.session.start("upgrade", { ...rest, program, check, every, key, source, wait }, abort);
+    return call.ask<t.Upgraded>();
   }
 
   /** Lists a node and its ancestors, newest first. */
@@ -880,6 +978,85 @@ export class Bundles extends Part {
     const { force, trustMachine, signal: abort, ...rest } = options;
     const call = this.session.start("bundle.load", { ...rest, file, force, trustMachine }, abort);
     return call.ask<t.BundleInfo>();
+  }
+}
+
+export class Cloud extends Part {
+  /** Builds the image that MicroVMs start from, unless one with the same content is there. */
+  async build(options: CloudBuildOptions = {}): Promise<t.CloudImage> {
+    const { size, signal: abort, ...rest } = options;
+    const call = this.session.start("cloud.build", { ...rest, size }, abort);
+    return call.ask<t.CloudImage>();
+  }
+
+  /** Lists marcot's MicroVMs and their images. It resumes none. */
+  async ls(options: CloudLsOptions = {}): Promise<t.CloudInventory> {
+    const { all, signal: abort, ...rest } = options;
+    const call = this.session.start("cloud.ls", { ...rest, all }, abort);
+    return call.ask<t.CloudInventory>();
+  }
+
+  /**
+   * Suspends a MicroVM with all its processes. The next use resumes it. `name`: A sandbox's name, or the
+   * id of its MicroVM.
+   */
+  async suspend(name: string, options: CallOptions = {}): Promise<t.Microvm> {
+    const { signal: abort, ...rest } = options;
+    const call = this.session.start("cloud.suspend", { ...rest, name }, abort);
+    return call.ask<t.Microvm>();
+  }
+
+  /** Resumes a suspended MicroVM. `name`: A sandbox's name, or the id of its MicroVM. */
+  async resume(name: string, options: CallOptions = {}): Promise<t.Microvm> {
+    const { signal: abort, ...rest } = options;
+    const call = this.session.start("cloud.resume", { ...rest, name }, abort);
+    return call.ask<t.Microvm>();
+  }
+
+  /**
+   * Ends a MicroVM. Its sandbox comes back on another at the next use, with its files. `name`: A
+   * sandbox's name, or the id of its MicroVM.
+   */
+  async terminate(name: string, options: CallOptions = {}): Promise<t.Microvm> {
+    const { signal: abort, ...rest } = options;
+    const call = this.session.start("cloud.terminate", { ...rest, name }, abort);
+    return call.ask<t.Microvm>();
+  }
+
+  /**
+   * Keeps a MicroVM from being suspended, until no command runs in its sandbox. `name`: A sandbox's
+   * name, or the id of its MicroVM.
+   */
+  async keep(name: string, options: CallOptions = {}): Promise<void> {
+    const { signal: abort, ...rest } = options;
+    const call = this.session.start("cloud.keep", { ...rest, name }, abort);
+    return call.done();
+  }
+
+  /**
+   * Removes what no sandbox needs: stray MicroVMs, and images that have failed or are unused and a week
+   * old.
+   */
+  async clean(options: CloudCleanOptions = {}): Promise<t.CloudCleaned> {
+    const { all, dryRun, signal: abort, ...rest } = options;
+    const call = this.session.start("cloud.clean", { ...rest, all, dryRun }, abort);
+    return call.ask<t.CloudCleaned>();
+  }
+}
+
+export class Cost extends Part {
+  /** Works out what Lambda MicroVMs would cost. It asks nothing of AWS. */
+  async estimate(options: CostEstimateOptions = {}): Promise<t.Bill> {
+    const { architecture, count, image, region, running, size, suspended, suspensions, signal: abort, ...rest } = options;
+    const call = this.session.start("cost.estimate", { ...rest, architecture, count, image, region, running, size, suspended, suspensions }, abort);
+    return call.ask<t.Bill>();
+  }
+
+  /** Works out what the sandboxes on Lambda MicroVMs have cost, removed ones included. */
+  async report(options: CostReportOptions = {}): Promise<t.Bill> {
+    const { names, signal: abort, ...rest } = options;
+    const call = this.session.start("cost.report", { ...rest, names }, abort);
+    return call.ask<t.Bill>();
   }
 }
 
@@ -1167,6 +1344,16 @@ export class Sandbox extends SandboxBase<Client> {
     return call.ask<t.Waited>();
   }
 
+  /**
+   * Starts a sandbox, and restarts it when it fails, for as long as the call lasts. A sandbox that
+   * somebody stops, pauses or suspends is left so.
+   */
+  async supervise(options: SuperviseOptions = {}): Promise<t.Supervised> {
+    const { backoff, command, healthCommand, healthInterval, healthPort, healthRetries, healthStartPeriod, healthTimeout, maxBackoff, maxRestarts, restart, unit, signal: abort, ...rest } = options;
+    const call = this.session.start("supervise", { ...rest, sandbox: this.name, backoff, command, healthCommand, healthInterval, healthPort, healthRetries, healthStartPeriod, healthTimeout, maxBackoff, maxRestarts, restart, unit }, abort);
+    return call.ask<t.Supervised>();
+  }
+
   /** Measures what a running sandbox uses. */
   async stats(options: CallOptions = {}): Promise<t.Usage> {
     const { signal: abort, ...rest } = options;
@@ -1444,6 +1631,13 @@ export class Sandbox extends SandboxBase<Client> {
     const { denied, signal: abort, ...rest } = options;
     const call = this.session.start("egress.allowlist", { ...rest, sandbox: this.name, denied }, abort);
     return call.ask<string[]>("rules");
+  }
+
+  /** Resets a running sandbox's connections, which are dead after its host has slept or changed networks. */
+  async resetConnections(options: CallOptions = {}): Promise<void> {
+    const { signal: abort, ...rest } = options;
+    const call = this.session.start("network.reset", { ...rest, sandbox: this.name }, abort);
+    return call.done();
   }
 
   /**

@@ -47,6 +47,26 @@ export type Backend =
   | "vm"
   | "namespace";
 
+/** Where a quantity comes from. */
+export type Basis =
+  | "measured"
+  | "projected";
+
+export interface Bill {
+  items: CostItem[];
+  /** The true total is higher, as `warnings` explains. */
+  lowerBound: boolean;
+  region: string;
+  /** When the rates were read, as YYYY-MM-DD. */
+  ratesDate: string;
+  warnings: string[];
+  /**
+   * US dollars, as a decimal number: the sum of the items that have a price. None if there are only
+   * others.
+   */
+  total: string | null;
+}
+
 export interface Bisected {
   /** The first node that fails. */
   node: Node;
@@ -116,6 +136,35 @@ export interface Checked {
   damage: Damage[];
 }
 
+export interface CloudCleaned {
+  removed: CloudResource[];
+  /** What is still there, and may cost money. */
+  left: CloudResource[];
+  /** How many of those should have been removed, and could not be. */
+  failures: number;
+}
+
+export interface CloudImage {
+  name: string;
+  arn: string;
+  /** As AWS calls it. */
+  state: string;
+  created: Date;
+}
+
+export interface CloudInventory {
+  microvms: Microvm[];
+  images: CloudImage[];
+}
+
+export interface CloudResource {
+  /** `sandbox`, `microvm`, `image`, `log_group` or `objects`. */
+  kind: string;
+  name: string;
+  /** Why it was removed, or left. */
+  reason: string;
+}
+
 /** What kind of failure it was. Codes are stable; messages are not. */
 export type Code =
   | "invalid_argument"
@@ -175,6 +224,19 @@ export interface Copied {
   size: number;
   /** The node that copying in made, if history is on. */
   node: string | null;
+}
+
+export interface CostItem {
+  /** The sandbox or the image. */
+  subject: string;
+  /** `cpu`, `memory`, `snapshot_read`, `snapshot_write`, `snapshot_storage` or `build`. */
+  item: string;
+  /** A decimal number. */
+  quantity: string;
+  unit: string;
+  basis: Basis;
+  /** US dollars, as a decimal number. None where there is no price, which does not mean that it is free. */
+  amount: string | null;
 }
 
 export interface Damage {
@@ -455,6 +517,17 @@ export interface Matches {
   truncated: boolean;
 }
 
+export interface Microvm {
+  id: string;
+  /** As AWS calls it. */
+  state: string;
+  /** The name of its image. */
+  image: string;
+  started: Date;
+  /** None if no sandbox's record names it. */
+  sandbox: string | null;
+}
+
 export interface ModelInfo {
   /** `OWNER/REPOSITORY/FILE.gguf`. */
   name: string;
@@ -586,6 +659,11 @@ export interface Options {
   labels?: Record<string, string>;
   /** The most connections that may be open at once. */
   maxConnections?: number | null;
+  /**
+   * On Lambda MicroVMs, how many US dollars it may cost before it is stopped, such as "0.25". Zero is no
+   * limit.
+   */
+  maxCost?: string | null;
   /** How long after a start it is stopped. Zero is no limit. */
   maxDuration?: Span | null;
   /** Default: 512 MiB on `vm`, no limit on `namespace`. */
@@ -625,7 +703,7 @@ export interface Options {
   /**
    * Each is `VAR=SOURCE@HOST[,HOST]`. The guest's `VAR` holds a placeholder, which becomes the value in
    * the headers of HTTPS requests to those hosts. SOURCE is `env:NAME`, `file:PATH`, `dotenv:PATH#KEY`,
-   * `vault:PATH#KEY`, `helper:PROGRAM`, or `given`.
+   * `vault:PATH#KEY`, `helper:PROGRAM`, `bedrock:REGION[#PROFILE]`, or `given`.
    */
   secrets?: readonly string[];
   /** Programs that run for as long as the sandbox does, by name. */
@@ -689,6 +767,12 @@ export interface QuarantineInfo {
 export interface Recorded {
   node: string | null;
 }
+
+/** When a supervised sandbox is restarted. */
+export type RestartPolicy =
+  | "never"
+  | "on_failure"
+  | "always";
 
 /** A limit as for `ulimit`. It reads as `NAME=SOFT[:HARD]`, with `unlimited` or `-1` for none. */
 export interface Rlimit {
@@ -791,6 +875,8 @@ export interface Space {
   /** What can be made again from the store. */
   caches: number;
   kernels: number;
+  volumes: number;
+  models: number;
   free: number;
   images: number;
   nodes: number;
@@ -820,6 +906,12 @@ export type Stdio =
 export type Step =
   | CommandLine
   | { run: CommandLine; user?: string | null };
+
+export interface Supervised {
+  restarts: number;
+  /** The file that was written or removed. */
+  unit: string | null;
+}
 
 export interface Synced {
   /** How many paths changed. */
@@ -870,6 +962,30 @@ export interface Trial {
   node: string | null;
   /** Null if the test did not run. */
   testExitCode: number | null;
+}
+
+/** A systemd unit that supervises a sandbox from the host's start on. */
+export interface Unit {
+  /** The `marcot` program that it runs. */
+  program: string;
+  /** Default: `/etc/systemd/system` for root, and otherwise `~/.config/systemd/user`. */
+  dir?: string | null;
+  /** Removes the unit in place of writing it. */
+  remove?: boolean;
+}
+
+export interface Upgraded {
+  /** The program's version before. */
+  previous: string;
+  version: string;
+  /** The sandboxes whose supervisors have switched. */
+  sandboxes: string[];
+  /** The process ids of the servers that have. */
+  servers: number[];
+  /** For each that runs on as it was, why. */
+  failures: ErrorInfo[];
+  /** The version of the source's release. */
+  offered: string | null;
 }
 
 export interface Usage {

@@ -49,6 +49,14 @@ class AsyncClient(AsyncClientBase):
     def models(self) -> AsyncModels:
         return AsyncModels(self)
 
+    @property
+    def cloud(self) -> AsyncCloud:
+        return AsyncCloud(self)
+
+    @property
+    def cost(self) -> AsyncCost:
+        return AsyncCost(self)
+
     async def create(
         self,
         image: str | None = None,
@@ -126,6 +134,43 @@ class AsyncClient(AsyncClientBase):
             self._session.start("ls", given({"all": all, "labels": labels, "state": state})).ask(
                 list[types.SandboxInfo], "sandboxes"
             )
+        )
+
+    async def upgrade(
+        self,
+        program: str,
+        *,
+        check: bool = False,
+        every: float | str | timedelta | None = None,
+        key: str | None = None,
+        source: str | None = None,
+        wait: float | str | timedelta | None = None,
+    ) -> types.Upgraded:
+        """Replaces a `marcot` program with a newer release. Then the home's supervisors and servers that
+        run a replaced version of that program execute it in place.
+
+        Args:
+            check: Only tells which version the source has.
+            every: Does it again after this long, for as long as the call lasts. Failures are then
+                notices.
+            key: The minisign public key that the release must be signed with, or its file.
+            source: The URL or the directory of a release. Without it, the program stays as it is.
+            wait: How long to try with a sandbox that is busy. Default: 1 minute.
+        """
+        return await run_async(
+            self._session.start(
+                "upgrade",
+                given(
+                    {
+                        "program": program,
+                        "check": check,
+                        "every": every,
+                        "key": key,
+                        "source": source,
+                        "wait": wait,
+                    }
+                ),
+            ).ask(types.Upgraded)
         )
 
     async def log(
@@ -535,6 +580,127 @@ class AsyncBundles(Part):
         )
 
 
+class AsyncCloud(Part):
+    async def build(self, *, size: int | str | None = None) -> types.CloudImage:
+        """Builds the image that MicroVMs start from, unless one with the same content is there.
+
+        Args:
+            size: The memory that is billed: 512M, 1g, 2g, 4g or 8g. Default: 2g.
+        """
+        return await run_async(
+            self._session.start("cloud.build", given({"size": size})).ask(types.CloudImage)
+        )
+
+    async def ls(self, *, all: bool = False) -> types.CloudInventory:
+        """Lists marcot's MicroVMs and their images. It resumes none.
+
+        Args:
+            all: Also those that are terminated.
+        """
+        return await run_async(self._session.start("cloud.ls", given({"all": all})).ask(types.CloudInventory))
+
+    async def suspend(self, name: str) -> types.Microvm:
+        """Suspends a MicroVM with all its processes. The next use resumes it.
+
+        Args:
+            name: A sandbox's name, or the id of its MicroVM.
+        """
+        return await run_async(self._session.start("cloud.suspend", given({"name": name})).ask(types.Microvm))
+
+    async def resume(self, name: str) -> types.Microvm:
+        """Resumes a suspended MicroVM.
+
+        Args:
+            name: A sandbox's name, or the id of its MicroVM.
+        """
+        return await run_async(self._session.start("cloud.resume", given({"name": name})).ask(types.Microvm))
+
+    async def terminate(self, name: str) -> types.Microvm:
+        """Ends a MicroVM. Its sandbox comes back on another at the next use, with its files.
+
+        Args:
+            name: A sandbox's name, or the id of its MicroVM.
+        """
+        return await run_async(
+            self._session.start("cloud.terminate", given({"name": name})).ask(types.Microvm)
+        )
+
+    async def keep(self, name: str) -> None:
+        """Keeps a MicroVM from being suspended, until no command runs in its sandbox.
+
+        Args:
+            name: A sandbox's name, or the id of its MicroVM.
+        """
+        return await run_async(self._session.start("cloud.keep", given({"name": name})).done())
+
+    async def clean(self, *, all: bool = False, dry_run: bool = False) -> types.CloudCleaned:
+        """Removes what no sandbox needs: stray MicroVMs, and images that have failed or are unused and a
+        week old.
+
+        Args:
+            all: Removes every sandbox, MicroVM and image.
+            dry_run: Only says what would be removed.
+        """
+        return await run_async(
+            self._session.start("cloud.clean", given({"all": all, "dry_run": dry_run})).ask(
+                types.CloudCleaned
+            )
+        )
+
+
+class AsyncCost(Part):
+    async def estimate(
+        self,
+        *,
+        architecture: str | None = None,
+        count: int | None = None,
+        image: float | str | timedelta | None = None,
+        region: str | None = None,
+        running: float | str | timedelta | None = None,
+        size: int | str | None = None,
+        suspended: float | str | timedelta | None = None,
+        suspensions: int | None = None,
+    ) -> types.Bill:
+        """Works out what Lambda MicroVMs would cost. It asks nothing of AWS.
+
+        Args:
+            architecture: `aarch64`, the default, or `x86_64`.
+            count: How many MicroVMs there are. Default: 1.
+            image: Adds the building of an image, and its storage for this long.
+            region: Default: the first one in the rate table.
+            running: How long each MicroVM runs. Default: an hour.
+            size: The memory that is billed: 512M, 1g, 2g, 4g or 8g. Default: 2g.
+            suspended: How long each is suspended, in all.
+            suspensions: How often each is suspended and resumed. Default: once if there is
+                `suspended`.
+        """
+        return await run_async(
+            self._session.start(
+                "cost.estimate",
+                given(
+                    {
+                        "architecture": architecture,
+                        "count": count,
+                        "image": image,
+                        "region": region,
+                        "running": running,
+                        "size": size,
+                        "suspended": suspended,
+                        "suspensions": suspensions,
+                    }
+                ),
+            ).ask(types.Bill)
+        )
+
+    async def report(self, *, names: Sequence[str] | None = None) -> types.Bill:
+        """Works out what the sandboxes on Lambda MicroVMs have cost, removed ones included.
+
+        Args:
+            names: Only the sandboxes of these names, and no images.
+        """
+        return await run_async(self._session.start("cost.report", given({"names": names})).ask(types.Bill))
+
+
 class AsyncImages(Part):
     async def pull(self, image: str) -> types.ImageInfo:
         """Brings an image of any form into the store."""
@@ -897,6 +1063,66 @@ class AsyncSandbox(AsyncSandboxBase[AsyncClient]):
         """Waits until the command of `run` has ended, or the sandbox has."""
         return await run_async(
             self._session.start("wait", given({"sandbox": self._name, "timeout": timeout})).ask(types.Waited)
+        )
+
+    async def supervise(
+        self,
+        *,
+        backoff: float | str | timedelta | None = None,
+        command: Sequence[str | bytes | os.PathLike[str]] | None = None,
+        health_command: str | None = None,
+        health_interval: float | str | timedelta | None = None,
+        health_port: int | None = None,
+        health_retries: int | None = None,
+        health_start_period: float | str | timedelta | None = None,
+        health_timeout: float | str | timedelta | None = None,
+        max_backoff: float | str | timedelta | None = None,
+        max_restarts: int | None = None,
+        restart: types.RestartPolicy | None = None,
+        unit: types.Unit | None = None,
+    ) -> types.Supervised:
+        """Starts a sandbox, and restarts it when it fails, for as long as the call lasts. A sandbox that
+        somebody stops, pauses or suspends is left so.
+
+        Args:
+            backoff: The pause before the first restart in a row, which doubles with each. Default: 1
+                s.
+            command: Runs after each start. Default: the command of the `run` that made the sandbox,
+                if one did.
+            health_command: A line for `/bin/sh`, which exits with 0 while the sandbox is healthy.
+            health_interval: The time between checks. Default: 10 s.
+            health_port: A TCP port of the guest, which takes connections while the sandbox is
+                healthy.
+            health_retries: So many failed checks in a row make it unhealthy. Default: 3.
+            health_start_period: For this long after a start, failed checks do not count until one has
+                passed. Default: none.
+            health_timeout: How long a check may take. Default: 30 s.
+            max_backoff: The longest pause. A sandbox that works for this long ends the row. Default:
+                1 minute.
+            max_restarts: Gives up after so many restarts in a row. Default: no limit.
+            unit: Leaves the supervising to systemd, and replies at once.
+        """
+        return await run_async(
+            self._session.start(
+                "supervise",
+                given(
+                    {
+                        "sandbox": self._name,
+                        "backoff": backoff,
+                        "command": command,
+                        "health_command": health_command,
+                        "health_interval": health_interval,
+                        "health_port": health_port,
+                        "health_retries": health_retries,
+                        "health_start_period": health_start_period,
+                        "health_timeout": health_timeout,
+                        "max_backoff": max_backoff,
+                        "max_restarts": max_restarts,
+                        "restart": restart,
+                        "unit": unit,
+                    }
+                ),
+            ).ask(types.Supervised)
         )
 
     async def stats(self) -> types.Usage:
@@ -1687,6 +1913,12 @@ class AsyncSandbox(AsyncSandboxBase[AsyncClient]):
                 list[str], "rules"
             )
         )
+
+    async def reset_connections(self) -> None:
+        """Resets a running sandbox's connections, which are dead after its host has slept or changed
+        networks.
+        """
+        return await run_async(self._session.start("network.reset", given({"sandbox": self._name})).done())
 
     async def quarantine(self, reason: str) -> types.SandboxInfo:
         """Freezes a sandbox, cuts it off, captures evidence and stops it. Until it is released it cannot

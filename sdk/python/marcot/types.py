@@ -14,6 +14,8 @@ __all__ = [
     "Applied",
     "AppliedChange",
     "Backend",
+    "Basis",
+    "Bill",
     "Bisected",
     "Built",
     "BuiltStep",
@@ -22,11 +24,16 @@ __all__ = [
     "ChangeKind",
     "Check",
     "Checked",
+    "CloudCleaned",
+    "CloudImage",
+    "CloudInventory",
+    "CloudResource",
     "Code",
     "Collected",
     "CommandLine",
     "Contact",
     "Copied",
+    "CostItem",
     "Damage",
     "EgressEntry",
     "EgressKind",
@@ -52,6 +59,7 @@ __all__ = [
     "LogSource",
     "LoggedIn",
     "Matches",
+    "Microvm",
     "ModelInfo",
     "Moved",
     "Net",
@@ -69,6 +77,7 @@ __all__ = [
     "Pull",
     "QuarantineInfo",
     "Recorded",
+    "RestartPolicy",
     "Rlimit",
     "SandboxInfo",
     "SandboxSpace",
@@ -79,12 +88,15 @@ __all__ = [
     "State",
     "Stdio",
     "Step",
+    "Supervised",
     "Synced",
     "TagInfo",
     "TournamentResult",
     "Traffic",
     "Transport",
     "Trial",
+    "Unit",
+    "Upgraded",
     "Usage",
     "Verdict",
     "VolumeInfo",
@@ -127,6 +139,21 @@ class AppliedChange:
     def path_bytes(self) -> bytes:
         """`path`, exactly."""
         return untwin(self.path, self.path_base64)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bill:
+    items: list[CostItem]
+    lower_bound: bool
+    """The true total is higher, as `warnings` explains."""
+    region: str
+    rates_date: str
+    """When the rates were read, as YYYY-MM-DD."""
+    warnings: list[str]
+    total: str | None = None
+    """US dollars, as a decimal number: the sum of the items that have a price. None if there are only
+    others.
+    """
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -208,6 +235,39 @@ class Checked:
 
 
 @dataclass(frozen=True, kw_only=True)
+class CloudCleaned:
+    removed: list[CloudResource]
+    left: list[CloudResource]
+    """What is still there, and may cost money."""
+    failures: int
+    """How many of those should have been removed, and could not be."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CloudImage:
+    name: str
+    arn: str
+    state: str
+    """As AWS calls it."""
+    created: datetime
+
+
+@dataclass(frozen=True, kw_only=True)
+class CloudInventory:
+    microvms: list[Microvm]
+    images: list[CloudImage]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CloudResource:
+    kind: str
+    """`sandbox`, `microvm`, `image`, `log_group` or `objects`."""
+    name: str
+    reason: str
+    """Why it was removed, or left."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Collected:
     nodes: int
     machines: int
@@ -238,6 +298,22 @@ class Copied:
     """Of the files' content."""
     node: str | None = None
     """The node that copying in made, if history is on."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CostItem:
+    subject: str
+    """The sandbox or the image."""
+    item: str
+    """`cpu`, `memory`, `snapshot_read`, `snapshot_write`, `snapshot_storage` or `build`."""
+    quantity: str
+    """A decimal number."""
+    unit: str
+    basis: Basis
+    amount: str | None = None
+    """US dollars, as a decimal number. None where there is no price, which does not mean that it is
+    free.
+    """
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -508,6 +584,18 @@ class Matches:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Microvm:
+    id: str
+    state: str
+    """As AWS calls it."""
+    image: str
+    """The name of its image."""
+    started: datetime
+    sandbox: str | None = None
+    """None if no sandbox's record names it."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelInfo:
     name: str
     """`OWNER/REPOSITORY/FILE.gguf`."""
@@ -617,6 +705,10 @@ class Options(TypedDict, total=False):
     labels: Mapping[str, str]
     max_connections: int | None
     """The most connections that may be open at once."""
+    max_cost: str | None
+    """On Lambda MicroVMs, how many US dollars it may cost before it is stopped, such as "0.25". Zero is
+    no limit.
+    """
     max_duration: float | str | timedelta | None
     """How long after a start it is stopped. Zero is no limit."""
     memory: int | str | None
@@ -655,7 +747,7 @@ class Options(TypedDict, total=False):
     secrets: Sequence[str]
     """Each is `VAR=SOURCE@HOST[,HOST]`. The guest's `VAR` holds a placeholder, which becomes the value
     in the headers of HTTPS requests to those hosts. SOURCE is `env:NAME`, `file:PATH`,
-    `dotenv:PATH#KEY`, `vault:PATH#KEY`, `helper:PROGRAM`, or `given`.
+    `dotenv:PATH#KEY`, `vault:PATH#KEY`, `helper:PROGRAM`, `bedrock:REGION[#PROFILE]`, or `given`.
     """
     services: Mapping[str, Service]
     """Programs that run for as long as the sandbox does, by name."""
@@ -824,10 +916,19 @@ class Space:
     caches: int
     """What can be made again from the store."""
     kernels: int
+    volumes: int
+    models: int
     free: int
     images: int
     nodes: int
     sandboxes: list[SandboxSpace]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Supervised:
+    restarts: int
+    unit: str | None = None
+    """The file that was written or removed."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -881,6 +982,32 @@ class Trial:
     node: str | None = None
     test_exit_code: int | None = None
     """Null if the test did not run."""
+
+
+class Unit(TypedDict, total=False):
+    """A systemd unit that supervises a sandbox from the host's start on."""
+
+    program: str
+    """The `marcot` program that it runs."""
+    dir: str | None
+    """Default: `/etc/systemd/system` for root, and otherwise `~/.config/systemd/user`."""
+    remove: bool
+    """Removes the unit in place of writing it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Upgraded:
+    previous: str
+    """The program's version before."""
+    version: str
+    sandboxes: list[str]
+    """The sandboxes whose supervisors have switched."""
+    servers: list[int]
+    """The process ids of the servers that have."""
+    failures: list[ErrorInfo]
+    """For each that runs on as it was, why."""
+    offered: str | None = None
+    """The version of the source's release."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -938,6 +1065,8 @@ class Written:
 
 Backend = Literal["vm", "namespace"]
 """What isolates the guest."""
+Basis = Literal["measured", "projected"]
+"""Where a quantity comes from."""
 ChangeKind = Literal["added", "modified", "removed"]
 Code = Literal[
     "invalid_argument",
@@ -1006,6 +1135,8 @@ Processes = Literal["restore", "keep", "restart"]
 """What becomes of processes when a node is restored."""
 Pull = Literal["missing", "always", "never"]
 """When a registry is asked for an image."""
+RestartPolicy = Literal["never", "on_failure", "always"]
+"""When a supervised sandbox is restarted."""
 Started = Literal["yes", "no", "unknown"]
 """Whether the command of a failed operation ran."""
 State = Literal["starting", "running", "paused", "stopping", "stopped", "suspended", "crashed"]
