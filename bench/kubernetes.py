@@ -56,7 +56,9 @@ def main(k: Space) -> None:
     print("exec:", median_ms(lambda number: k.sh("box0", f"echo {number} > /file")))
     print(f"writes to etcd for each: {(writes(k) - before) / COUNT:.1f}")
     objects = k.get("pods,jobs,secrets", f"--selector={SANDBOXES}", "--show-managed-fields")
-    print(f"objects for each, as JSON: {len(json.dumps(objects, separators=(',', ':'))) / COUNT / 1000:.1f} kB")
+    print(
+        f"objects for each, as JSON: {len(json.dumps(objects, separators=(',', ':'))) / COUNT / 1000:.1f} kB"
+    )
     print(f"ls of {COUNT}:", median_ms(lambda _: k.run("ls")))
     print(f"private memory of an idle namespace Pod: {in_pod(k, 'box1', 'RssAnon') / 1024:.1f} MiB")
     print("fork:", median_ms(lambda number: k.run("fork", "box0", "--name", f"twin{number}")))

@@ -3,11 +3,13 @@
 ARG BASE=debian:12-slim
 FROM ${BASE}
 
-# `vm` is for x86-64 only.
+# `vm` is for x86-64 only. As setuid programs, newuidmap and newgidmap would need more capabilities than these.
 RUN apt-get update \
- && apt-get install --yes --no-install-recommends busybox-static ca-certificates e2fsprogs libcap-ng0 tini uidmap \
-      $([ "$(uname -m)" != x86_64 ] || echo qemu-system-x86) \
+ && apt-get install --yes --no-install-recommends busybox-static ca-certificates e2fsprogs libcap-ng0 libcap2-bin \
+      tini uidmap $([ "$(uname -m)" != x86_64 ] || echo qemu-system-x86) \
  && rm -rf /var/lib/apt/lists/* /var/cache/apt/archives/*.deb \
+ && chmod u-s /usr/bin/newuidmap /usr/bin/newgidmap \
+ && setcap cap_setuid=ep /usr/bin/newuidmap cap_setgid=ep /usr/bin/newgidmap \
  && useradd --uid 1000 --user-group --home-dir /var/lib/marcot marcot \
  && echo marcot:100000:65536 | tee /etc/subuid >/etc/subgid \
  && mkdir -p /var/lib/marcot /unmasked/proc /unmasked/sys && chown marcot /var/lib/marcot && chmod 700 /unmasked

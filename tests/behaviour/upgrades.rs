@@ -19,7 +19,7 @@ const NEXT: &str = "999.0.0";
 const UPGRADE: &str = "upgrade releases --key key.pub";
 
 /// Gives the test a home and a program of its own, and a signed release of the next build.
-fn prepare(t: &World) {
+pub fn prepare(t: &World) {
     t.use_own_home("home");
     t.use_own_program();
     t.write("release", include_str!("../../scripts/release"));
@@ -37,7 +37,7 @@ fn runs_the_program(t: &World, pid: u32) -> bool {
 }
 
 #[track_caller]
-fn upgrade(t: &World, sandboxes: &[&Sandbox]) -> Upgraded {
+pub fn upgrade(t: &World, sandboxes: &[&Sandbox]) -> Upgraded {
     let before: Vec<_> = sandboxes.iter().map(|sb| (sb.supervisor(), sb.guest_process())).collect();
     let upgraded: Upgraded = t.marcot(UPGRADE).data();
     assert_eq!((&*upgraded.version, &upgraded.failures[..]), (NEXT, &[][..]));

@@ -24,7 +24,9 @@ class Space(Abroad):
         }
         super().__init__(directory, env)
         self.kubectl("create", "namespace", name)
-        keys = [f"--from-literal={key}={value}" for key, value in os.environ.items() if key.startswith("AWS_")]
+        keys = [
+            f"--from-literal={key}={value}" for key, value in os.environ.items() if key.startswith("AWS_")
+        ]
         self.kubectl("create", "secret", "generic", "marcot-s3", *keys)
         self.kubectl("create", "rolebinding", "user", "--role=marcot", "--user=user")
         self.install("kubernetes", configMapGenerator=[self.remote(f"s3://marcot/{name}")])
@@ -54,7 +56,9 @@ class Space(Abroad):
         return json.loads(self.kubectl("get", kinds, "--output=json", *words))["items"]
 
     def pod(self, sandbox):
-        (pod,) = self.get("pods", f"--selector=job-name=sandbox-{sandbox}", "--field-selector=status.phase=Running")
+        (pod,) = self.get(
+            "pods", f"--selector=job-name=sandbox-{sandbox}", "--field-selector=status.phase=Running"
+        )
         return pod
 
     def leftovers(self):
@@ -66,11 +70,15 @@ class Space(Abroad):
     def pushed(self, sandbox):
         """Waits until the remote has the sandbox's head."""
         head = self.data("inspect", sandbox)["head"]
-        eventually("it is pushed", lambda: self.data("fetch", f"s3://marcot/{self.name}", sandbox)["heads"] == [head])
+        eventually(
+            "it is pushed", lambda: self.data("fetch", f"s3://marcot/{self.name}", sandbox)["heads"] == [head]
+        )
 
     def kill_pod(self, sandbox):
         """Ends its marcot with no chance to push, as a node's failure would."""
         pod = self.pod(sandbox)["metadata"]["name"]
         self.kubectl("exec", pod, "--", "sh", "-c", "(sleep 0.2; kill -KILL -1) >/dev/null 2>&1 &")
         running = ["--field-selector=status.phase=Running"]
-        eventually("it has ended", lambda: pod not in [it["metadata"]["name"] for it in self.get("pods", *running)])
+        eventually(
+            "it has ended", lambda: pod not in [it["metadata"]["name"] for it in self.get("pods", *running)]
+        )

@@ -121,7 +121,9 @@ class Machine:
         )
         assert self.process.stdout.readline() == b"ready\n"
         self.network = os.open(f"/proc/{self.process.pid}/ns/net", os.O_RDONLY)
-        self.listen("127.0.0.1", 4566, lambda it: self.relay(it, socket.create_connection(("127.0.0.1", s3_port))))
+        self.listen(
+            "127.0.0.1", 4566, lambda it: self.relay(it, socket.create_connection(("127.0.0.1", s3_port)))
+        )
         self.listen(METADATA, 80, self.metadata)
         self.listen(SITE, 80, lambda it: read_head(it) and reply(it, 200, "the site\n"))
         self.listen(SITE, 7, lambda it: self.connections.append(it) or it.sendall(b"connected\n"))
@@ -169,7 +171,9 @@ class Machine:
             question = query[12 : query.index(0, 12) + 5]
             record = bytes.fromhex("c00c000100010000003c0004") + socket.inet_aton(SITE)
             is_a = question[-4:-2] == b"\0\1"
-            resolver.sendto(query[:2] + bytes([0x81, 0x80, 0, 1, 0, is_a, 0, 0, 0, 0]) + question + record * is_a, asker)
+            resolver.sendto(
+                query[:2] + bytes([0x81, 0x80, 0, 1, 0, is_a, 0, 0, 0, 0]) + question + record * is_a, asker
+            )
 
     def request(self, port, path, body=b"{}", headers=()):
         """The status of a POST from the machine's own loopback."""

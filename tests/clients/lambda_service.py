@@ -50,7 +50,9 @@ def check_values(shape, value):
             check_values(shape.member, member)
     elif shape.type_name in ("string", "integer"):
         size = len(value) if shape.type_name == "string" else value
-        require(size <= rules.get("max", size) and value in rules.get("enum", [value]), f"{shape.name}: {value}")
+        require(
+            size <= rules.get("max", size) and value in rules.get("enum", [value]), f"{shape.name}: {value}"
+        )
         require("pattern" not in rules or re.fullmatch(rules["pattern"], value), f"{shape.name}: {value}")
 
 
@@ -62,7 +64,9 @@ def shaped(shape, value):
         return value
     fields = value if isinstance(value, dict) else vars(value)
     assert set(shape.required_members) <= set(fields), (shape.name, fields)
-    return {name: shaped(it, fields[name]) for name, it in shape.members.items() if fields.get(name) is not None}
+    return {
+        name: shaped(it, fields[name]) for name, it in shape.members.items() if fields.get(name) is not None
+    }
 
 
 def page(items, token):
@@ -84,7 +88,9 @@ class Service:
         self.certificate, key = directory / "proxy.pem", directory / "proxy.key"
         make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=proxy"
         names = ["-addext", "subjectAltName=IP:127.0.0.1", "-addext", "basicConstraints=CA:FALSE"]
-        subprocess.run([*make.split(), *names, "-keyout", key, "-out", self.certificate], check=True, capture_output=True)
+        subprocess.run(
+            [*make.split(), *names, "-keyout", key, "-out", self.certificate], check=True, capture_output=True
+        )
         self.tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         self.tls.load_cert_chain(self.certificate, key)
         service = self
@@ -123,7 +129,9 @@ class Service:
                     break
             args |= {key: urllib.parse.unquote(it) for key, it in found.groupdict().items()}
             self.calls.append((operation.name, args))
-            region = re.search(r"Credential=[^/]+/\d{8}/([^/]+)/lambda/aws4_request", request.headers["authorization"])[1]
+            region = re.search(
+                r"Credential=[^/]+/\d{8}/([^/]+)/lambda/aws4_request", request.headers["authorization"]
+            )[1]
             if region not in REGIONS:
                 raise Refusal("AccessDeniedException")
             if self.faults.get(operation.name):
@@ -133,7 +141,11 @@ class Service:
             check_values(operation.input_shape, args)
             with self.lock:
                 body = getattr(self, botocore.xform_name(operation.name))(**args)
-            status, kind, body = operation.http["responseCode"], None, shaped(operation.output_shape, body or {})
+            status, kind, body = (
+                operation.http["responseCode"],
+                None,
+                shaped(operation.output_shape, body or {}),
+            )
         except Refusal as refusal:
             status, kind = refusal.status, refusal.name
             body = {"message": refusal.message} if refusal.message else {}
@@ -162,7 +174,9 @@ class Service:
         require(args.get("additionalOsCapabilities") == ["ALL"], "it could make no mount")
         if arn in self.images:
             raise Refusal("ConflictException", "it exists")
-        image = SimpleNamespace(**args, imageArn=arn, state="CREATING", createdAt=time.time(), imageVersion="1.0")
+        image = SimpleNamespace(
+            **args, imageArn=arn, state="CREATING", createdAt=time.time(), imageVersion="1.0"
+        )
         self.images[arn] = image
         if self.client_tokens.setdefault(args["clientToken"], image) is image:
             background(self.build, image)
@@ -176,13 +190,20 @@ class Service:
             archive.extract(entry, image.directory)
             (image.directory / entry.filename).chmod(entry.external_attr >> 16 & 0o777)
         steps = dict(it.split(" ", 1) for it in archive.read("Dockerfile").decode().splitlines())
-        image.env, image.command = dict(it.split("=") for it in steps["ENV"].split()), json.loads(steps["CMD"])
+        image.env, image.command = (
+            dict(it.split("=") for it in steps["ENV"].split()),
+            json.loads(steps["CMD"]),
+        )
         machine = self.machine(image)
         is_built = machine.is_up() and all(machine.hook(name) == 200 for name in ["ready", "validate"])
         image.snapshot = [it.name for it in (machine.directory / "lib").iterdir()]
         machine.end()
-        image.failure = None if is_built else f"the ready hook failed: {(machine.directory / 'log').read_text()}"
-        image.state, image.latestFailedImageVersion = ("CREATED", None) if is_built else ("CREATE_FAILED", "1.0")
+        image.failure = (
+            None if is_built else f"the ready hook failed: {(machine.directory / 'log').read_text()}"
+        )
+        image.state, image.latestFailedImageVersion = (
+            ("CREATED", None) if is_built else ("CREATE_FAILED", "1.0")
+        )
 
     def get_microvm_image(self, imageIdentifier):
         return self.image(imageIdentifier)
@@ -193,7 +214,9 @@ class Service:
     def list_microvm_image_builds(self, imageIdentifier, nextToken=None, **_):
         image = self.image(imageIdentifier)
         facts = {"buildId": "1", "buildState": "FAILED", "chipset": "NEWER", "chipsetGeneration": "9"}
-        return page([vars(image) | facts | {"architecture": "NEWER", "stateReason": image.failure}], nextToken)
+        return page(
+            [vars(image) | facts | {"architecture": "NEWER", "stateReason": image.failure}], nextToken
+        )
 
     def delete_microvm_image(self, imageIdentifier):
         del self.images[self.image(imageIdentifier).imageArn]
@@ -211,7 +234,10 @@ class Service:
         if args["clientToken"] not in self.client_tokens:
             listener = socket.create_server(("127.0.0.1", 0))
             microvm = SimpleNamespace(**args, imageArn=image.imageArn, imageVersion="1.0", state="PENDING")
-            microvm.microvmId, microvm.endpoint = f"microvm-{secrets.token_hex(8)}", f"127.0.0.1:{listener.getsockname()[1]}"
+            microvm.microvmId, microvm.endpoint = (
+                f"microvm-{secrets.token_hex(8)}",
+                f"127.0.0.1:{listener.getsockname()[1]}",
+            )
             microvm.startedAt = microvm.heard = time.time()
             microvm.lock, microvm.machine = threading.RLock(), self.machine(image)
             self.client_tokens[args["clientToken"]] = self.microvms[microvm.microvmId] = microvm
@@ -224,7 +250,9 @@ class Service:
             machine = microvm.machine
             if self.start_failure or not machine.is_up():
                 self.end(microvm, self.start_failure or "its program has ended", politely=False)
-            elif machine.hook("run", microvmId=microvm.microvmId, runHookPayload=microvm.runHookPayload) != 200:
+            elif (
+                machine.hook("run", microvmId=microvm.microvmId, runHookPayload=microvm.runHookPayload) != 200
+            ):
                 self.end(microvm, "the run hook failed", politely=False)
             elif microvm.state == "PENDING":
                 microvm.state, microvm.heard = "RUNNING", time.time()
@@ -252,7 +280,11 @@ class Service:
         with microvm.lock:
             if microvm.state != "TERMINATED":
                 # One that is suspended never runs again.
-                if politely and microvm.state != "SUSPENDED" and microvm.machine.hooks[-1:] != [("suspend", 200)]:
+                if (
+                    politely
+                    and microvm.state != "SUSPENDED"
+                    and microvm.machine.hooks[-1:] != [("suspend", 200)]
+                ):
                     microvm.machine.hook("terminate")
                 microvm.machine.end()
                 microvm.stateReason, microvm.terminatedAt, microvm.state = reason, time.time(), "TERMINATED"
@@ -271,7 +303,12 @@ class Service:
         return self.microvm(microvmIdentifier)
 
     def list_microvms(self, nextToken=None, **_):
-        foreign = {"microvmId": "microvm-foreign", "state": "NEWER", "imageArn": "arn:other", "imageVersion": "1.0"}
+        foreign = {
+            "microvmId": "microvm-foreign",
+            "state": "NEWER",
+            "imageArn": "arn:other",
+            "imageVersion": "1.0",
+        }
         return page([*self.microvms.values(), foreign | {"startedAt": 0}], nextToken)
 
     def suspend_microvm(self, microvmIdentifier):

@@ -6,7 +6,6 @@ import http.client
 import json
 import random
 import socket
-import time
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import quote
 

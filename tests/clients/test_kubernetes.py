@@ -1,4 +1,4 @@
-"""`--on kubernetes`, on a real cluster with two nodes. `make test-kubernetes` runs this inside `scripts/cluster`."""
+"""`--on kubernetes`, on a real cluster with two nodes. It runs inside `scripts/cluster`."""
 
 import base64
 import json
@@ -96,7 +96,9 @@ def test_a_fork_lands_on_another_node(k):
     fails(k.error("create", "--name", "ready", BUSYBOX), "already_exists", "tag")
     assert k.data("fork", node, "--name", "early")["sandboxes"][0]["options"]["net"] == "none"
     assert k.run("run", "--from", "ready", "--", "cat", "/theirs").stdout == "two\n"
-    trial = k.data("tournament", "box", "-c", "true", "-c", "touch /won", "--test", "ls /won", "--apply", "early")
+    trial = k.data(
+        "tournament", "box", "-c", "true", "-c", "touch /won", "--test", "ls /won", "--apply", "early"
+    )
     assert trial["winner"] == 1 and k.sh("early", "ls /won") == "/won\n"
 
     # All of them, or none.
@@ -121,7 +123,9 @@ def test_a_sandbox_whose_pod_is_lost_goes_on(k):
     k.run("undo", "box")
     assert k.sh("box", "cat /note") == "one\n"
     again = k.data("inspect", "box")
-    assert [again[key] for key in ["base", "image", "created"]] == [first[key] for key in ["base", "image", "created"]]
+    assert [again[key] for key in ["base", "image", "created"]] == [
+        first[key] for key in ["base", "image", "created"]
+    ]
     assert k.data("show", "box@base")["id"] == first["base"]
 
 
@@ -270,7 +274,11 @@ def test_replicas_see_the_same_sandboxes_and_keep_to_their_grants(k):
     k.run("create", "--replace", "--name", "twin", BUSYBOX, env=two)
     assert k.sh("twin", "ls /note 2>/dev/null || echo new", env=one) == "new\n"
 
-    fails(k.error("create", "--secret-file", "K=env:MARCOT_TOKEN", BUSYBOX, env=one), "permission_denied", "secret")
+    fails(
+        k.error("create", "--secret-file", "K=env:MARCOT_TOKEN", BUSYBOX, env=one),
+        "permission_denied",
+        "secret",
+    )
     fails(k.error("create", "--allow", "host", BUSYBOX, env=one), "permission_denied", "host")
     k.run("create", "--name", "wide", "--allow", "host", BUSYBOX)
     for words in [["exec", "wide", "--", "true"], ["fork", "wide"]]:

@@ -1,4 +1,4 @@
-"""`--on lambda`, `cloud` and `cost`, against the stand-in of lambda_service.py and a real MinIO. It needs root."""
+"""`--on lambda`, `cloud` and `cost`, against the stand-in of lambda_service.py and a real MinIO."""
 
 import base64
 import json
@@ -71,7 +71,9 @@ def account(tmp_path_factory):
         env=keys | {"HOME": str(directory), "MINIO_UPDATE": "off", "MINIO_BROWSER": "off"},
     )
     with mock.patch.dict(os.environ, AWS):
-        s3 = botocore.session.get_session().create_client("s3", "us-east-1", endpoint_url=AWS["AWS_ENDPOINT_URL"])
+        s3 = botocore.session.get_session().create_client(
+            "s3", "us-east-1", endpoint_url=AWS["AWS_ENDPOINT_URL"]
+        )
     eventually("MinIO listens", lambda: subprocess.check_output(["ss", "-Hlnt", f"sport = :{S3_PORT}"]))
     s3.get_waiter("bucket_exists").wait(Bucket="marcot", WaiterConfig={"Delay": 1, "MaxAttempts": PATIENCE})
     service = Service(directory, s3, S3_PORT)
@@ -215,7 +217,10 @@ def test_a_sandbox_outlives_its_microvms(aws):
 def test_faults_of_the_service_are_outlasted_or_named(aws):
     service = aws.service
     throttled = Refusal("ValidationException", "Rate exceeded", status=400)
-    service.faults = {"RunMicrovm": [throttled, Refusal("InternalServerException")], "GetMicrovm": [throttled]}
+    service.faults = {
+        "RunMicrovm": [throttled, Refusal("InternalServerException")],
+        "GetMicrovm": [throttled],
+    }
     aws.create("box")
     assert service.count("RunMicrovm") == 3 and len(aws.alive()) == 1
 
@@ -254,12 +259,20 @@ def test_cost_is_reported_and_max_cost_stops_a_run(aws):
     hour = aws.data("cost", "estimate", "--running", "1h")
     assert Decimal(hour["total"]).quantize(Decimal("0.0001")) == Decimal("0.1292") and not hour["lower_bound"]
     fails(aws.error("create", "--max-cost", "0.001", BUSYBOX), "limit_exceeded", "launch")
-    fails(aws.error("create", "--max-cost", "1", BUSYBOX, env={"MARCOT_ON": ""}), "invalid_argument", "--max-cost")
+    fails(
+        aws.error("create", "--max-cost", "1", BUSYBOX, env={"MARCOT_ON": ""}),
+        "invalid_argument",
+        "--max-cost",
+    )
 
     # A launch, and about half a minute.
     microvm = aws.create("paid", "--max-cost", "0.0043")
     assert 20 < microvm.maximumDurationInSeconds < 40
-    fails(aws.error("exec", "paid", "--", "sh", "-c", "echo kept > /note; sleep 999"), "limit_exceeded", "0.0043")
+    fails(
+        aws.error("exec", "paid", "--", "sh", "-c", "echo kept > /note; sleep 999"),
+        "limit_exceeded",
+        "0.0043",
+    )
     eventually("it has ended", lambda: not aws.alive())
     bill = aws.data("cost", "report", "paid")
     assert Decimal("0.0035") < Decimal(bill["total"]) < Decimal("0.0044")

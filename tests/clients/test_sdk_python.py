@@ -11,9 +11,9 @@ import random
 import signal
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timedelta, timezone
+from decimal import Decimal
 from pathlib import Path
 
 import marcot
@@ -307,3 +307,10 @@ def test_a_build_and_a_repository_are_this_programs_own_files(tmp_path):
         box.apply()
     assert b"built\n" in b"".join(said) and (tmp_path / "note").read_text() == "built\n"
     eventually("it holds", lambda: box.name not in names())
+
+
+@anywhere
+def test_cost_is_decimal_and_an_unpriced_item_is_not_zero():
+    bill = marcot.Client().cost.estimate(running=timedelta(hours=1), image="24h")
+    amounts = {it.item: it.amount for it in bill.items}
+    assert Decimal(amounts["cpu"]) == Decimal("0.09969984") and amounts["build"] is None and bill.lower_bound

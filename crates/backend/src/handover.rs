@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use marcot_api::{Code, Error, Result};
+use marcot_api::{Backend, Code, Error, Result};
 use marcot_protocol::Track;
 use marcot_protocol::mux::Mux;
 use rustix::fs::MemfdFlags;
@@ -90,6 +90,14 @@ pub struct Adoption {
     pub agent: Mux,
     /// The socket that `agent` is driven on.
     pub channel: RawFd,
+}
+
+/// Does beforehand, in the next program, what could fail or take long while the guest stands still.
+pub fn prepare(backend: Backend, host: &Host) -> Result<()> {
+    match backend {
+        Backend::Vm => vm::Platform::get(&host.cache).map(drop),
+        Backend::Namespace => Ok(()),
+    }
 }
 
 impl Handover {

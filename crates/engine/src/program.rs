@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::process::CommandExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
@@ -16,17 +16,22 @@ use crate::Engine;
 /// The first argument of a build that checks itself. The second is a home.
 pub(crate) const CHECK: &str = "__check";
 /// The first argument of a build that is asked whether it can take over a running sandbox. The others are the format
-/// of the handover and the agent's version.
+/// of the handover, the agent's version, the backend and the home.
 pub(crate) const ADOPTS: &str = "__adopts";
 /// The directory of a home in which each server has a socket, where it can be told to switch.
 pub const SERVERS: &str = "servers";
 const PATIENCE: Duration = Duration::from_secs(60);
 
+/// What the kernel calls a running program whose name has gone to another file.
+pub(crate) fn replaced(program: &Path) -> PathBuf {
+    let mut name = program.as_os_str().to_owned();
+    name.push(" (deleted)");
+    name.into()
+}
+
 /// Whether this process was started from `program`, and another file has that name now.
 pub fn is_replaced(program: &Path) -> bool {
-    let mut deleted = program.as_os_str().to_owned();
-    deleted.push(" (deleted)");
-    std::fs::read_link("/proc/self/exe").is_ok_and(|own| own == deleted)
+    std::fs::read_link("/proc/self/exe").is_ok_and(|own| own == replaced(program))
 }
 
 /// Executes `command` in this process.
@@ -66,9 +71,15 @@ pub(crate) fn check_self(args: &[OsString]) -> Result<()> {
 }
 
 pub(crate) fn adopts(args: &[OsString]) -> Result<()> {
-    let numbers: Option<Vec<u32>> = args.iter().map(|it| it.to_str()?.parse().ok()).collect();
-    match numbers.as_deref() {
-        Some(&[crate::supervisor::HANDOVER_FORMAT, OLDEST_VERSION..=VERSION]) => Ok(()),
+    let number = |text: &OsString| text.to_str()?.parse::<u32>().ok();
+    match args {
+        [format, agent, backend, home]
+            if number(format) == Some(crate::supervisor::HANDOVER_FORMAT)
+                && number(agent).is_some_and(|it| (OLDEST_VERSION..=VERSION).contains(&it)) =>
+        {
+            let host = Engine::new(home.as_ref())?.host()?;
+            marcot_backend::handover::prepare(backend.to_string_lossy().parse()?, &host)
+        }
         _ => Err(Error::new(Code::Unsupported, "the new build cannot take over from one so different")),
     }
 }

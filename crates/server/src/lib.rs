@@ -80,7 +80,9 @@ pub struct Ready {
 
 /// Serves until TERM or INT, on threads of its own. Sandboxes are not its children, and outlive it.
 pub fn serve(config: Config, ready: impl FnOnce(Ready)) -> Result<()> {
-    let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
+    // Without optimisation, the calls of a fleet need more than the default.
+    let runtime =
+        tokio::runtime::Builder::new_multi_thread().thread_stack_size(8 << 20).enable_all().build()?;
     let served = match config.hooks.clone() {
         Some(hooks) => runtime.block_on(hooks::run(hooks, config, ready)),
         None => runtime.block_on(run(config, ready)),

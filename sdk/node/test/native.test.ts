@@ -126,3 +126,9 @@ test("a secret cannot be printed or serialised", () => {
   assert.throws(() => JSON.stringify({ secret }), TypeError);
   assert.throws(() => structuredClone(secret));
 });
+
+test("an item without a price makes the cost a lower bound", async () => {
+  const bill = await new Client().cost.estimate({ running: "1h", image: "24h" });
+  assert.equal(bill.items.find((it) => it.item === "cpu")?.amount, "0.09969984");
+  assert.ok(bill.lowerBound);
+});

@@ -168,7 +168,9 @@ class Model(Handler):
         elif self.path.endswith("/invoke"):
             self.reply(messages(json.loads(body) | {"model": "any"}))
         elif self.path.endswith("/invoke-with-response-stream"):
-            frames = b"".join(map(bedrock_event, messages(json.loads(body) | {"model": "any", "stream": True})))
+            frames = b"".join(
+                map(bedrock_event, messages(json.loads(body) | {"model": "any", "stream": True}))
+            )
             self.begin(200, "application/vnd.amazon.eventstream", len(frames))
             self.wfile.write(frames)
         else:

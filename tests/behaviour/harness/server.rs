@@ -20,6 +20,7 @@ const LOCAL: &[&str] = &[
     "a_newer_home_is_refused_untouched",
     "a_proxy_carries_all_when_the_host_has_no_dns",
     "a_value_reaches_its_host_and_is_nowhere_else",
+    "an_upgrade_keeps_a_secret_and_resets_connections",
     "mistakes_name_their_remedy",
 ];
 

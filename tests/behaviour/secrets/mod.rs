@@ -10,7 +10,8 @@ use crate::harness::*;
 cases! {
     [BACKENDS_AS_ROOT] a_value_reaches_its_host_and_is_nowhere_else,
         saved_processes_and_forks_keep_their_secret,
-        a_secret_file_is_for_the_user_and_no_memory_is_saved;
+        a_secret_file_is_for_the_user_and_no_memory_is_saved,
+        an_upgrade_keeps_a_secret_and_resets_connections;
     [GUESTS_AS_ROOT] secrets_come_rotate_and_go_while_it_runs;
     [NAMESPACE_AS_ROOT] usual_clients_trust_the_authority,
         a_given_value_lasts_as_long_as_the_supervisor,
@@ -109,6 +110,28 @@ fn a_value_reaches_its_host_and_is_nowhere_else(w: &World) {
     assert_ne!(search::in_files(&w.home(), PLACEHOLDER), [""; 0]);
     assert_eq!(search::in_files(&w.home(), VALUE), [""; 0]);
     assert_eq!(w.marcot(format!("diff --name-status {sandbox}@base {sandbox}")).ok().trim(), "A\t/answer");
+}
+
+fn an_upgrade_keeps_a_secret_and_resets_connections(w: &World) {
+    let site = Site::new(w);
+    crate::upgrades::prepare(w);
+    let sandbox = w.named(&w.name());
+    let create =
+        format!("create --name {sandbox} {} --secret TOKEN=given@{} {IMAGE}", site.options, site.host);
+    w.marcot(create).args("--give TOKEN").env("TOKEN", VALUE).ok();
+    site.proves(&sandbox, WGET, VALUE);
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = listener.local_addr().unwrap().port().to_string();
+    let mut silent = sandbox.argv("-i", ["nc", HOST_NAME, &port]).spawn();
+    listener.set_nonblocking(true).unwrap();
+    let mut connection = None;
+    eventually("it connects", || connection.insert(listener.accept()).is_ok());
+
+    crate::upgrades::upgrade(w, &[&sandbox]);
+    silent.wait();
+    site.proves(&sandbox, WGET, VALUE);
+    assert_has!(sandbox.verb("egress").ok(), port);
+    assert_eq!(search::in_files(&w.home(), VALUE), [""; 0]);
 }
 
 fn usual_clients_trust_the_authority(w: &World) {

@@ -37,6 +37,7 @@ pub(crate) use self::checks::checks;
 pub use self::file_server::serve_files;
 pub(crate) use self::guest::Handover;
 pub(crate) use self::layer::remains;
+pub(crate) use self::platform::Platform;
 pub use self::share::SERVE_FILES;
 pub use self::start::release_templates;
 pub use self::state::{DEFAULT_DISK, DEFAULT_MEMORY, DISK_SIZE, MIN_DISK};

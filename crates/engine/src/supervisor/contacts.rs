@@ -3,6 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 
 use marcot_api::{Contact, EgressEntry, EgressKind, EgressVerdict, Timestamp};
+use serde::{Deserialize, Serialize};
 
 /// The most places that a node lists. The rest are counted together, under [`ELSEWHERE`].
 const MAX_CONTACTS: usize = 100;
@@ -10,19 +11,13 @@ const ELSEWHERE: &str = "(others)";
 const MAX_DETAIL: usize = 200;
 const MAX_DENIALS: usize = 8;
 
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Contacts {
     pending: Vec<Contact>,
     /// The bytes of open connections that are already in `pending` or in a node.
     counted: HashMap<Timestamp, (u64, u64)>,
     /// The latest, each with its time.
     denials: VecDeque<(Timestamp, String)>,
-}
-
-impl From<Vec<Contact>> for Contacts {
-    fn from(pending: Vec<Contact>) -> Contacts {
-        Contacts { pending, ..Contacts::default() }
-    }
 }
 
 fn host(entry: &EgressEntry) -> String {

@@ -1,7 +1,7 @@
 //! Starts the guest, and puts another in its place.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use marcot_api::{Code, Error, Event, History, LifecycleKind, Result, State};
 use marcot_backend::{Launch, Machine, Remains, Start, agent};
@@ -12,6 +12,7 @@ use tokio::task::JoinSet;
 
 use super::ending::Ending;
 use super::timeline::{Note, Timeline};
+use super::timers::Clocks;
 use super::{Supervisor, locked};
 use crate::io::Events;
 use crate::lifecycle::{self, Trigger};
@@ -145,15 +146,9 @@ impl Supervisor {
         }
         if !self.visiting {
             self.log.event(LifecycleKind::Started, loss.unwrap_or_default());
-            self.start_chores(Instant::now());
+            self.start_chores(Clocks::now());
         }
         Ok(())
-    }
-
-    pub(super) fn start_chores(self: &Arc<Self>, booted: Instant) {
-        tokio::spawn(self.clone().keep_time(booted));
-        tokio::spawn(self.clone().keep_house());
-        tokio::spawn(self.clone().mirror());
     }
 
     /// Starts a guest, which takes the place of the one that is running, if any is.

@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::process::Command;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use marcot_api::{Backend, Error, Input, LifecycleKind, Result};
 use marcot_backend::handover::{Adoption, Fd};
@@ -20,6 +20,7 @@ use super::follow::{Follower, Part};
 use super::job::Reader;
 use super::switch::{Switch, busy};
 use super::timeline::{Note, Timeline};
+use super::timers::Clocks;
 use super::{SUPERVISE, Supervisor, handed_job, holdings, locked, network, secrets};
 use crate::io::Io;
 use crate::sandbox::Lock;
@@ -28,6 +29,9 @@ use crate::{Engine, json, program};
 
 /// It changes with any change to what is handed over that an older program would not have written.
 pub(crate) const FORMAT: u32 = 1;
+
+/// For a guest to answer, before its sandbox is served again.
+const PATIENCE: Duration = Duration::from_secs(30);
 
 /// An instant, as the time since then.
 pub(super) mod elapsed {
@@ -50,6 +54,7 @@ pub(super) struct Handover {
     listener: Fd,
     #[serde(with = "elapsed")]
     started: Instant,
+    clocks: Clocks,
     guest: marcot_backend::handover::Handover,
     channel: (Fd, Held),
     seen: TreeId,
@@ -64,7 +69,7 @@ pub(super) struct Handover {
 
 /// A [`Follower`].
 #[derive(Serialize, Deserialize)]
-struct Place {
+pub(super) struct Place {
     job: String,
     offset: u64,
     part: Part,
@@ -89,6 +94,7 @@ impl Supervisor {
             lock: Fd::of(&locked(&self.lock).as_ref().ok_or_else(|| busy("it is ending"))?.0)?,
             listener: Fd::of(switch.listener)?,
             started: self.started,
+            clocks: self.presence.clocks(),
             guest,
             seen: timeline.seen,
             stale: timeline.stale,
@@ -113,7 +119,7 @@ impl Supervisor {
         Err(error)
     }
 
-    fn place_of(&self, Follower { reader, part, unfed }: &Follower) -> Result<Place> {
+    pub(super) fn place_of(&self, Follower { reader, part, unfed }: &Follower) -> Result<Place> {
         if !self.jobs.is_current(&reader.job) {
             return Err(busy("a client still reads the output of a job that has gone"));
         }
@@ -182,13 +188,17 @@ impl Handover {
 
         this.put_in_service(machine.clone(), true);
         this.let_go(&*machine).await?;
-        if let Err(error) = this.give_secrets(&*machine, Start::Layer, &Io::pair().0.events).await {
+        let events = Io::pair().0.events;
+        let given = tokio::time::timeout(PATIENCE, this.give_secrets(&*machine, Start::Layer, &events)).await;
+        if let Err(error) =
+            given.unwrap_or_else(|_| Err(Error::internal("the guest did not take its secrets")))
+        {
             this.log.event(LifecycleKind::Warning, error.message);
         }
         link.map_or(Ok(()), |link| this.network.gateway.replug(link))?;
         this.network.gateway.admit(true);
         this.log.event(LifecycleKind::Updated, "its supervisor has switched to a new build");
-        this.start_chores(this.started);
+        this.start_chores(self.clocks);
         drop(timeline);
         if is_new_journal && sandbox.record.is_automatic() {
             let this = this.clone();
@@ -201,7 +211,7 @@ impl Handover {
 }
 
 impl<F> Call<F> {
-    fn map<T>(&self, change: impl FnOnce(&F) -> Result<T>) -> Result<Call<T>> {
+    pub fn map<T>(&self, change: impl FnOnce(&F) -> Result<T>) -> Result<Call<T>> {
         Ok(match self {
             Call::Follow(follower) => Call::Follow(change(follower)?),
             Call::Switch(program) => Call::Switch(program.clone()),

@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use marcot_api::{Contact, LifecycleKind, Net, PublishedPort, Result};
+use marcot_api::{LifecycleKind, Net, PublishedPort, Result};
 use marcot_backend::handover::Fd;
 use marcot_backend::{Link, Machine, agent};
 use marcot_gateway::{Config, Connections, Gateway, Interceptor, PortSpec, Service, Unplugged};
@@ -35,7 +35,7 @@ pub(super) struct Handover {
     link: Option<HandedLink>,
     listeners: Vec<(String, Fd)>,
     names: Vec<(IpAddr, String)>,
-    contacts: Vec<Contact>,
+    contacts: Contacts,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -69,7 +69,7 @@ impl Network {
                 .map(|(name, socket)| (name, Fd(socket)))
                 .collect(),
             names: self.gateway.names(),
-            contacts: locked(&self.contacts).pending(&[]),
+            contacts: locked(&self.contacts).clone(),
         })
     }
 
@@ -77,7 +77,7 @@ impl Network {
     pub fn adopt(&self, Handover { link, listeners, names, contacts }: Handover) -> Option<Unplugged> {
         self.gateway.admit(false);
         self.gateway.inherit(listeners.into_iter().map(|(name, socket)| (name, socket.0)).collect(), &names);
-        *locked(&self.contacts) = contacts.into();
+        *locked(&self.contacts) = contacts;
         link.map(|HandedLink { descriptor, is_tap, unread, unsent }| match is_tap {
             true => (marcot_gateway::Link::Tap(descriptor.0), unread, unsent),
             false => (marcot_gateway::Link::Stream(descriptor.take()), unread, unsent),

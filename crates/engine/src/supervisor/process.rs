@@ -81,9 +81,10 @@ fn supervise(args: &[OsString]) -> Result<()> {
         [_, id, home, handover] => {
             let handover = Handover::read(&handover.to_string_lossy())?;
             block_on(async {
+                let terminate = signal(SignalKind::terminate())?;
                 let (this, listener, clients) =
                     handover.adopt(Engine::new(home.as_ref())?, &id.to_string_lossy()).await?;
-                this.live(listener, clients).await
+                this.live(listener, clients, terminate).await
             })
         }
         _ => Err(Error::invalid("only marcot itself starts a supervisor")),
@@ -121,15 +122,21 @@ async fn begin(engine: Result<Engine>, id: &str, tether: OwnedFd, lock: Lock) ->
             let boot =
                 |io: crate::Io| async move { json(this.boot(ready, &io.events).await.map(|()| Done {})) };
             relay(&mut tether.writer, boot).await;
-            supervisor.live(listener?, vec![Client { connection: tether, call: Call::Tether }]).await
+            let first = vec![Client { connection: tether, call: Call::Tether }];
+            supervisor.live(listener?, first, signal(SignalKind::terminate())?).await
         }
         (_, other) => Err(Error::internal(format_args!("{other:?} is out of place"))),
     }
 }
 
 impl Supervisor {
-    async fn live(self: Arc<Self>, listener: UnixListener, first: Vec<Client>) -> Result<()> {
-        tokio::spawn(self.clone().mind_endings(signal(SignalKind::terminate())?));
+    async fn live(
+        self: Arc<Self>,
+        listener: UnixListener,
+        first: Vec<Client>,
+        terminate: Signal,
+    ) -> Result<()> {
+        tokio::spawn(self.clone().mind_endings(terminate));
         let mut clients: JoinSet<_> = first.into_iter().map(|client| self.clone().serve(client)).collect();
         while !*self.ended.borrow() {
             tokio::select! {

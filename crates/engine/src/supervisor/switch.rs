@@ -2,6 +2,7 @@
 //! point, all goes on as before.
 
 use std::convert::Infallible;
+use std::ffi::OsString;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -47,8 +48,18 @@ async fn until(holds: impl Fn() -> bool) {
 impl Supervisor {
     pub(super) async fn check_successor(&self, program: &Path) -> Result<()> {
         self.may_switch()?;
-        let versions = [FORMAT, self.machine()?.agent().version()].map(|number| number.to_string());
-        let asked = program::ask(program, [program::ADOPTS, &versions[0], &versions[1]]).await;
+        let backend = self.sandbox().record.backend.to_string();
+        let words = [
+            program::ADOPTS.into(),
+            FORMAT.to_string(),
+            self.machine()?.agent().version().to_string(),
+            backend,
+        ];
+        let asked = program::ask(
+            program,
+            words.map(OsString::from).into_iter().chain([self.engine.home.root.clone().into()]),
+        )
+        .await;
         asked.map(drop).map_err(|error| error.hint("restart the sandbox"))
     }
 
@@ -112,6 +123,10 @@ impl Supervisor {
             machine.pause().await?;
         }
         let guest = machine.hand_over().await?;
+        // What can be refused is refused before the guest's connections are cut.
+        self.may_switch()?;
+        switch.parked.iter().try_for_each(|client| client.call.map(|it| self.place_of(it)).map(drop))?;
+        self.amend(|_| {})?;
         let link = self.network.gateway.unplug();
         // The connections that were cut enter the log.
         sleep(POLL).await;

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use marcot_api::{LifecycleKind, OnExpiry, OnIdle, Result, Span, State, Timestamp};
 use marcot_backend::Machine;
+use serde::{Deserialize, Serialize};
 use tokio::time::{sleep, timeout};
 
 use super::ending::Ending;
@@ -29,7 +30,22 @@ pub(super) struct Presence {
     writers: AtomicUsize,
     groups: AtomicUsize,
     endings: AtomicUsize,
-    last: Mutex<Instant>,
+    clocks: Mutex<Clocks>,
+}
+
+/// What the time limits count from.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) struct Clocks {
+    #[serde(with = "super::handover::elapsed")]
+    booted: Instant,
+    #[serde(with = "super::handover::elapsed")]
+    used: Instant,
+}
+
+impl Clocks {
+    pub fn now() -> Clocks {
+        Clocks { booted: Instant::now(), used: Instant::now() }
+    }
 }
 
 pub(super) struct Stay<'a>(&'a Presence, &'a AtomicUsize);
@@ -37,11 +53,15 @@ pub(super) struct Stay<'a>(&'a Presence, &'a AtomicUsize);
 impl Presence {
     pub fn new() -> Presence {
         let (clients, writers, groups, endings) = Default::default();
-        Presence { clients, writers, groups, endings, last: Instant::now().into() }
+        Presence { clients, writers, groups, endings, clocks: Clocks::now().into() }
     }
 
     pub fn touch(&self) {
-        *locked(&self.last) = Instant::now();
+        locked(&self.clocks).used = Instant::now();
+    }
+
+    pub fn clocks(&self) -> Clocks {
+        *locked(&self.clocks)
     }
 
     fn stay<'a>(&'a self, count: &'a AtomicUsize) -> Stay<'a> {
@@ -83,6 +103,13 @@ impl Drop for Stay<'_> {
 }
 
 impl Supervisor {
+    pub(super) fn start_chores(self: &Arc<Self>, clocks: Clocks) {
+        *locked(&self.presence.clocks) = clocks;
+        tokio::spawn(self.clone().keep_time());
+        tokio::spawn(self.clone().keep_house());
+        tokio::spawn(self.clone().mirror());
+    }
+
     pub(super) async fn capture_when_quiet(self: Arc<Self>, guest: Arc<dyn Machine>) {
         let _: Result<()> = async {
             let mut count = 0;
@@ -124,9 +151,8 @@ impl Supervisor {
     }
 
     /// Ends the sandbox at its maximum duration, when its time to live is over, or when it has been idle.
-    pub(super) async fn keep_time(self: Arc<Self>, booted: Instant) {
-        let mut sample = (Instant::now(), Duration::ZERO);
-        self.presence.touch();
+    async fn keep_time(self: Arc<Self>) {
+        let (booted, mut sample) = (self.presence.clocks().booted, None);
         loop {
             let options = self.sandbox().record.options.clone();
             let set = |limit: Option<Span>| limit.filter(|limit| !limit.0.is_zero());
@@ -139,7 +165,7 @@ impl Supervisor {
             if let Some(idle) = idle {
                 if self.is_busy(on_idle, &mut sample).await {
                     self.presence.touch();
-                } else if locked(&self.presence.last).elapsed() >= idle.0 {
+                } else if self.presence.clocks().used.elapsed() >= idle.0 {
                     let reason = Some(format!("it was idle for {idle}"));
                     self.presence.touch();
                     self.end_soon(match on_idle {
@@ -179,7 +205,7 @@ impl Supervisor {
         Some(RESTLESS * 6)
     }
 
-    async fn is_busy(&self, on_idle: OnIdle, sample: &mut (Instant, Duration)) -> bool {
+    async fn is_busy(&self, on_idle: OnIdle, sample: &mut Option<(Instant, Duration)>) -> bool {
         // A stop would end a job that is only waiting; a suspension does it no harm.
         let has_jobs = on_idle == OnIdle::Stop && !self.jobs.running().is_empty();
         if has_jobs || self.presence.clients.load(Ordering::Relaxed) > 0 || self.state() != State::Running {
@@ -187,12 +213,12 @@ impl Supervisor {
         }
         let Ok(guest) = self.machine() else { return true };
         let Ok(Ok(usage)) = timeout(Duration::from_secs(2), guest.usage()).await else { return true };
-        let (since, before) = std::mem::replace(sample, (Instant::now(), usage.cpu));
-        usage.cpu.abs_diff(before) > since.elapsed().mul_f64(BUSY_SHARE)
+        let last = sample.replace((Instant::now(), usage.cpu));
+        last.is_some_and(|(since, before)| usage.cpu.abs_diff(before) > since.elapsed().mul_f64(BUSY_SHARE))
     }
 
     /// Makes new nodes durable within a second, and uses quiet moments to keep everything small.
-    pub(super) async fn keep_house(self: Arc<Self>) {
+    async fn keep_house(self: Arc<Self>) {
         let mut thinned = Instant::now();
         self.published.notify_one();
         loop {

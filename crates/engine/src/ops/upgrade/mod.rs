@@ -35,6 +35,14 @@ async fn version_of(program: &Path) -> Result<Version> {
     version.ok_or_else(|| Error::new(Code::Unsupported, format!("it gives its version as {printed:.100?}")))
 }
 
+/// A process that was started from another file is left alone, since that may be another installation's.
+fn note_stranger(who: &str, pid: Option<u32>, program: &Path, events: &Events) {
+    let own = pid.and_then(|pid| std::fs::read_link(format!("/proc/{pid}/exe")).ok());
+    if let Some(own) = own.filter(|own| own != program && *own != program::replaced(program)) {
+        events.notice(format!("{who} runs {}, and switches only when that file is replaced", own.display()));
+    }
+}
+
 impl Engine {
     pub(super) async fn upgrade(&self, request: Upgrade, events: &Events) -> Result<Upgraded> {
         let source = Source::of(&request)?;
@@ -88,10 +96,7 @@ impl Engine {
             _ => self.check_build(&program).await?,
         }
         // The servers come first, so that they start no more supervisors of the old build.
-        self.switch_servers(&program, &mut done).await?;
-        for pid in &done.servers {
-            events.notice(format!("server {pid} gives new connections to {}", done.version));
-        }
+        self.switch_servers(&program, &mut done, events).await?;
         self.switch_sandboxes(&program, request.wait.map_or(WAIT, |it| it.0), &mut done, events).await?;
         Ok(done)
     }
@@ -117,13 +122,14 @@ impl Engine {
         Ok(staged.persist(program).map_err(|failed| failed.error)?)
     }
 
-    async fn switch_servers(&self, program: &Path, done: &mut Upgraded) -> Result<()> {
+    async fn switch_servers(&self, program: &Path, done: &mut Upgraded, events: &Events) -> Result<()> {
         let dir = match fs_err::File::open(self.home.root.join(SERVERS)) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
             dir => dir?,
         };
         for socket in std::fs::read_dir(format!("/proc/self/fd/{}", dir.as_raw_fd()))?.flatten() {
             let Ok(mut server) = tokio::net::UnixStream::connect(socket.path()).await else { continue };
+            let pid = server.peer_cred().ok().and_then(|it| it.pid()?.try_into().ok());
             let asked = async {
                 server.write_all(program.as_os_str().as_encoded_bytes()).await?;
                 server.shutdown().await?;
@@ -132,7 +138,11 @@ impl Engine {
                 serde_json::from_slice::<Result<Option<u32>>>(&reply).map_err(Error::internal)?
             };
             match timeout(HUNG, asked).await.map_err(hung).flatten() {
-                Ok(pid) => done.servers.extend(pid),
+                Ok(Some(pid)) => {
+                    events.notice(format!("server {pid} gives new connections to {}", done.version));
+                    done.servers.push(pid);
+                }
+                Ok(None) => note_stranger("a server", pid, program, events),
                 Err(error) => done.failures.push(error.context("a server has not switched")),
             }
         }
@@ -153,7 +163,12 @@ impl Engine {
             for name in std::mem::take(&mut names).into_iter().filter(|name| is_live(name)) {
                 let asked = self.order_live(&name, Order::Switch(program.into()), events);
                 match timeout(HUNG, asked).await.map_err(hung).flatten().and_then(typed::<bool>) {
-                    Ok(false) => {}
+                    Ok(false) => note_stranger(
+                        &name,
+                        self.sandbox(&name).ok().and_then(|it| it.record.pid),
+                        program,
+                        events,
+                    ),
                     Ok(true) => {
                         events.notice(format!("{name} has switched to {}", done.version));
                         done.sandboxes.push(name);
