@@ -24,7 +24,7 @@ DEBIAN = f"rootfs:{FIXTURES / 'debian.tar'}"
 # In the form that some releases of the E2B SDK insist on.
 TOKEN = "e2b_" + "0123456789abcdef" * 3
 # Only there to turn a hang into a failure.
-PATIENCE = 300
+PATIENCE = int(os.environ.get("MARCOT_TEST_PATIENCE", "300"))
 
 
 def eventually(what, holds):

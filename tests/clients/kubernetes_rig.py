@@ -77,7 +77,8 @@ class Space(Abroad):
     def kill_pod(self, sandbox):
         """Ends its marcot with no chance to push, as a node's failure would."""
         pod = self.pod(sandbox)["metadata"]["name"]
-        self.kubectl("exec", pod, "--", "sh", "-c", "(sleep 0.2; kill -KILL -1) >/dev/null 2>&1 &")
+        kill = "(sleep 0.2; kill -KILL -1) >/dev/null 2>&1 &"
+        self.kubectl("exec", pod, "--", "setpriv", "--reuid", "1000", "sh", "-c", kill)
         running = ["--field-selector=status.phase=Running"]
         eventually(
             "it has ended", lambda: pod not in [it["metadata"]["name"] for it in self.get("pods", *running)]

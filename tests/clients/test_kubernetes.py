@@ -95,15 +95,16 @@ def test_a_fork_lands_on_another_node(k):
     assert k.sh("twin-2", "cat /theirs") == "two\n"
     fails(k.error("create", "--name", "ready", BUSYBOX), "already_exists", "tag")
     assert k.data("fork", node, "--name", "early")["sandboxes"][0]["options"]["net"] == "none"
-    assert k.run("run", "--from", "ready", "--", "cat", "/theirs").stdout == "two\n"
+    k.run("create", "--name", "tagged", "--from", "ready")
+    assert k.sh("tagged", "cat /theirs") == "two\n"
     trial = k.data(
-        "tournament", "box", "-c", "true", "-c", "touch /won", "--test", "ls /won", "--apply", "early"
+        "tournament", "box", "--try", "true", "--try", "touch /won", "--test", "ls /won", "--apply", "early"
     )
     assert trial["winner"] == 1 and k.sh("early", "ls /won") == "/won\n"
 
     # All of them, or none.
     fails(k.error("fork", "box", "--name", "twin", "--count", "3"), "already_exists", "twin-")
-    assert k.run("ls", "-aq").stdout.split() == ["box", "early", "twin-1", "twin-2"]
+    assert k.run("ls", "-aq").stdout.split() == ["box", "early", "tagged", "twin-1", "twin-2"]
 
 
 def test_a_sandbox_whose_pod_is_lost_goes_on(k):
@@ -240,7 +241,7 @@ def test_a_held_sandbox_comes_back_and_goes_with_its_program(k):
 
         (short, short_id), (_long, long_id) = hold(), hold()
         for name, held in [("short", short_id), ("free", short_id), ("long", long_id)]:
-            assert server.call("create", name=name, image=BUSYBOX, hold=held)["ok"]
+            assert server.call("create", name=name, image=BUSYBOX, hold=held).get("error") is None
         assert server.call("detach", sandbox="free")["ok"]
         short.close()
         eventually("it is removed", lambda: k.run("ls", "-aq").stdout.split() == ["free", "long"])

@@ -65,9 +65,7 @@ impl Fleet {
         let values = known.into_iter().chain(given.secret_values.clone()).collect();
         let mut options = Options { secret_values: values, ..Engine::new_options(parent, given)? };
         options.backend.get_or_insert(self.terms().await?.backend);
-        // The engine refuses a limit on cost, which Lambda enforces in its place.
-        let max_cost = options.max_cost.filter(|_| self.shared.on != crate::On::Lambda);
-        Engine::check_options(&Options { max_cost, ..options.clone() })?;
+        Engine::check_options(&options)?;
         self.engine.admit_options(&options).map(|()| options)
     }
 

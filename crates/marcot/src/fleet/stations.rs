@@ -256,7 +256,10 @@ impl Fleet {
         {
             match ask(&visit.client, request.clone(), io).await {
                 Err(error) if error.code == Code::NotFound => {}
-                Err(error) if request.force && matches!(error.code, Code::Network | Code::Interrupted) => {
+                Err(error)
+                    if request.force
+                        && matches!(error.code, Code::Network | Code::Interrupted | Code::GuestFailed) =>
+                {
                     notice(io, format!("{error}, so its last nodes may not be in the remote"));
                 }
                 Err(error) => return Err(error),

@@ -155,8 +155,8 @@ pub struct Exchange {
 
 impl Exchange {
     pub fn start(service: &Service, order: Order, mut inputs: Inputs) -> Result<Exchange> {
-        // The job's stdin is not this caller's to close, unless it says so.
-        let mut ended = order.name == "attach";
+        // The job's stdin is not this caller's to close, unless it says so; and a hold lasts as long as its call.
+        let mut ended = ["attach", "hold"].contains(&order.name);
         let (running, mut feeder) = (service.start(order)?, JoinSet::new());
         let intake = Arc::clone(&running.intake);
         feeder.spawn(async move {

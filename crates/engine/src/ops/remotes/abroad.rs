@@ -24,7 +24,8 @@ impl Engine {
 
     /// Checks options as the start of a sandbox will, and says what history they give.
     pub fn check_options(options: &Options) -> Result<History> {
-        Ok(spec::settle(options)?.1)
+        // Only the marcot there knows whether it is priced.
+        Ok(spec::settle(&Options { max_cost: None, ..options.clone() })?.1)
     }
 
     /// The same options for another host, to which every secret is `given`.
