@@ -66,7 +66,17 @@ def account(tmp_path_factory):
     (directory / "s3/marcot").mkdir(parents=True)
     keys = {"MINIO_ROOT_USER": KEYS["AccessKeyId"], "MINIO_ROOT_PASSWORD": KEYS["SecretAccessKey"]}
     minio = subprocess.Popen(
-        ["setpriv", "--pdeathsig", "KILL", FIXTURES / "conda/s3/bin/minio", "server", "--quiet", "--address", f"127.0.0.1:{S3_PORT}", "s3"],
+        [
+            "setpriv",
+            "--pdeathsig",
+            "KILL",
+            FIXTURES / "conda/s3/bin/minio",
+            "server",
+            "--quiet",
+            "--address",
+            f"127.0.0.1:{S3_PORT}",
+            "s3",
+        ],
         cwd=directory,
         env=keys | {"HOME": str(directory), "MINIO_UPDATE": "off", "MINIO_BROWSER": "off"},
     )
