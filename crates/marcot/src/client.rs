@@ -100,13 +100,18 @@ impl Client {
 
     fn start<R>(&self, request: Request) -> Call<R> {
         let (io, caller) = Io::pair();
-        let task = match &self.0 {
+        Call { caller, task: self.spawn(request, io), outcome: None, reply: PhantomData }
+    }
+
+    /// If this were generic or inlined, each crate that makes a call would compile the whole engine again.
+    #[inline(never)]
+    fn spawn(&self, request: Request, io: Io) -> JoinHandle<Result<serde_json::Value>> {
+        match &self.0 {
             Way::Local(engine) => tokio::spawn(engine.clone().serve(request, io)),
             Way::Remote(remote) => tokio::spawn(remote.clone().perform(request, io)),
             #[cfg(feature = "cloud")]
             Way::Fleet(fleet) => tokio::spawn(fleet.clone().perform(request, io)),
-        };
-        Call { caller, task, outcome: None, reply: PhantomData }
+        }
     }
 
     /// Performs an operation with no input, and drops its events.

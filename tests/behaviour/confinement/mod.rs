@@ -17,6 +17,7 @@ cases! {
         devices_and_kernel_settings_are_out_of_reach,
         the_agent_and_its_channel_are_out_of_reach,
         another_sandbox_is_out_of_reach;
+    [NAMESPACE] the_kernels_riskiest_calls_are_refused;
     [BACKENDS_AS_ROOT] an_agent_that_lies_harms_only_its_own_sandbox;
     [VM_AS_ROOT] long_captures_end_their_guest_after_an_hour;
 }

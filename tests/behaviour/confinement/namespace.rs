@@ -91,6 +91,20 @@ pub fn devices_and_kernel_settings_are_out_of_reach(t: &World) {
     );
 }
 
+/// Without the filter, each would find fault with its arguments, or succeed.
+pub fn the_kernels_riskiest_calls_are_refused(t: &World) {
+    use libc::{SYS_add_key, SYS_bpf, SYS_clone3, SYS_io_uring_setup, SYS_keyctl, SYS_perf_event_open};
+    let calls = [SYS_add_key, SYS_bpf, SYS_clone3, SYS_io_uring_setup, SYS_keyctl, SYS_perf_event_open];
+    let script = "import ctypes, errno, sys
+for number in sys.argv[1:]:
+    ctypes.CDLL(None, use_errno=True).syscall(int(number), 0, 0, 0, 0, 0)
+    print(errno.errorcode[ctypes.get_errno()])";
+    let run = t.run("", t.debian(), ["python3", "-c", script]);
+    let errors = run.args(Vec::from(calls.map(|number| number.to_string()))).ok();
+    let is_refusal = |error: &&str| ["EPERM", "ENOSYS"].contains(error);
+    assert_eq!(errors.lines().filter(is_refusal).count(), calls.len(), "{errors}");
+}
+
 pub fn the_agent_and_its_channel_are_out_of_reach(t: &World) {
     let sb = t.sandbox();
     assert_eq!(sb.sh("cat /proc/1/comm; sleep 600 &"), "marcot-agent\n");

@@ -76,8 +76,9 @@ pub struct Round<'a> {
     image: &'a str,
     work: Work,
     dice: SmallRng,
-    /// The first is synced.
     promises: Vec<Promise>,
+    /// So many of them are synced.
+    synced: usize,
     succeeded: bool,
     /// How long a command takes just now.
     pub pace: Duration,
@@ -99,7 +100,7 @@ impl<'a> Round<'a> {
             t.marcot(["drop", &node]).ok();
         }
         let (fork, traces) = (t.named(&t.name()), Traces::default());
-        Round { t, sb, fork, image, work, dice, promises, succeeded: false, pace, traces }
+        Round { t, sb, fork, image, work, dice, promises, synced: 1, succeeded: false, pace, traces }
     }
 
     fn command(&self) -> Cmd {
@@ -124,6 +125,10 @@ impl<'a> Round<'a> {
         disk: &mut Disk,
     ) -> Option<Duration> {
         let t = self.t;
+        if trouble == Trouble::PowerLoss && self.dice.random() {
+            self.sb.verb("snapshot").ok();
+            self.synced = self.promises.len();
+        }
         let mut processes = self.traces.gather(t);
         let waiting = (self.work == Work::Capture).then(|| {
             let client = self.command().spawn();
@@ -211,7 +216,7 @@ impl<'a> Round<'a> {
         }
         assert_eq!(t.node("synced").id, self.promises[0].node);
         for (index, promise) in self.promises.iter().enumerate() {
-            self.check_node(promise, powered || index == 0);
+            self.check_node(promise, powered || index < self.synced);
         }
         if !powered {
             assert_eq!(t.sandbox().sh("echo new"), "new\n");
