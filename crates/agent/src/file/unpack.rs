@@ -90,7 +90,11 @@ fn below(name: &[u8]) -> Outcome<Vec<u8>> {
     if names.contains(&&b".."[..]) {
         return Err(malformed(format_args!("{} leads out of the destination", shown(name))));
     }
-    Ok(names.join(&b'/'))
+    let path = names.join(&b'/');
+    if path.len() >= libc::PATH_MAX as usize {
+        return Err(malformed(format_args!("the name {:.100}… is too long for a path", shown(name))));
+    }
+    Ok(path)
 }
 
 /// Seconds with an optional fraction, as in a pax header.
