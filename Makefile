@@ -24,7 +24,7 @@ MARCOT_DEBUG := $(abspath $(TARGET))/debug/marcot
 .DEFAULT_GOAL := build
 include $(wildcard mk/*.mk)
 
-.PHONY: build demo tools test test-rust test-long lint bench $(TOOLS) $(LINTS) $(SUITES) $(LONG_SUITES)
+.PHONY: build demo tools test test-rust test-long lint lint-rust bench $(TOOLS) $(LINTS) $(SUITES) $(LONG_SUITES)
 
 $(SUITES) $(LONG_SUITES): export MARCOT_BIN ?= $(MARCOT_DEBUG)
 
@@ -41,9 +41,15 @@ tools:
 	@scripts/fixtures $(MARCOT_FIXTURES)
 	@$(if $(TOOLS),$(MAKE) --no-print-directory $(TOOLS))
 
-test: tools
-	@$(MAKE) --no-print-directory lint
-	@$(MAKE) --no-print-directory --keep-going test-rust $(SUITES) test-install
+# Installing waits for the network, so clippy runs beside it. Each of the suites keeps about one core busy.
+test:
+	@scripts/packages $(RUN_PACKAGES)
+	@$(MAKE) --no-print-directory --jobs 2 --output-sync tools lint-rust
+	@$(MAKE) --no-print-directory $(LINTS)
+	@$(MAKE) --no-print-directory test-rust
+	@$(MAKE) --no-print-directory sdk-packages
+	@$(MAKE) --no-print-directory --jobs 2 --output-sync --keep-going --assume-old sdk-packages $(SUITES)
+	@$(MAKE) --no-print-directory --assume-old sdk-packages test-install
 
 test-rust:
 	$(CARGO) test --workspace --locked --no-fail-fast
@@ -52,7 +58,9 @@ test-long: tools
 	$(CARGO) test --workspace --locked --no-run
 	@$(MAKE) --no-print-directory --keep-going $(LONG_SUITES)
 
-lint: $(LINTS)
+lint: $(LINTS) lint-rust
+
+lint-rust:
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --workspace --all-targets --locked -- --deny warnings
 

@@ -19,6 +19,6 @@ test-crashes:
 soak:
 	$(BEHAVIOUR) --ignored --test-threads 2 ordeals::long_use
 
-# It idles for an hour.
+# It idles for an hour, so `make test-long` leaves it out.
 test-stall:
 	$(BEHAVIOUR) --ignored confinement::long_captures

@@ -319,7 +319,10 @@ impl Model for Clients {
             row: Some(Row { state, since: 0, disposable }),
             holder: None,
             supervisor: lifecycle::is_live(state).then_some(Supervisor {
-                phase: Phase::Serving,
+                phase: match self.after(Row { state, since: 0, disposable }, Trigger::Halted) {
+                    None => Phase::Serving,
+                    rest => Phase::Ending(rest),
+                },
                 pausing: false,
                 frozen: state == State::Paused,
             }),
@@ -328,8 +331,8 @@ impl Model for Clients {
             crash_seen: false,
             lost: false,
         };
-        let kept =
-            [State::Running, State::Paused, State::Stopped, State::Suspended].map(|state| (state, false));
+        let kept = [State::Running, State::Paused, State::Stopping, State::Stopped, State::Suspended]
+            .map(|state| (state, false));
         kept.into_iter().chain([(State::Running, true)]).map(world).collect()
     }
 
