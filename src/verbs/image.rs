@@ -1,11 +1,11 @@
-//! Images, registries and guest kernels.
+//! Images and registries.
 
 use std::io::{self, IsTerminal};
-use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
-use marcot::api::{self, Error, ImageInfo, KernelInfo, KernelSource, Password, Result};
+use marcot::api::{self, Error, ImageInfo, Password, Result};
 
+use super::kernel::Kernel;
 use super::name_only;
 use crate::output::Output;
 use crate::session::Session;
@@ -16,14 +16,6 @@ const LOGIN: &str = "\
 Examples:
   marcot login -u me registry.example.com
   echo \"$TOKEN\" | marcot login -u me --password-stdin ghcr.io";
-
-const INSTALL: &str = "\
-With no source it takes the distribution's package, or failing that the host's kernel, as the first vm does by itself.
-
-Examples:
-  marcot kernel install --package
-  marcot kernel install ./vmlinuz --modules ./lib/modules/6.12.0
-  marcot kernel install https://example.com/linux-image.deb --sha256 HEX";
 
 #[derive(Subcommand)]
 #[command(defer = true)]
@@ -139,34 +131,6 @@ pub enum Image {
         #[arg(short, long)]
         all: bool,
     },
-}
-
-#[derive(Subcommand)]
-#[command(defer = true)]
-pub enum Kernel {
-    /// Install a kernel, which new guests then use
-    #[command(after_help = INSTALL)]
-    Install {
-        /// A kernel image or a package
-        #[arg(value_name = "FILE_OR_URL", group = "source")]
-        file: Option<PathBuf>,
-        /// The distribution's package, through the host's package manager
-        #[arg(long, value_name = "NAME", group = "source")]
-        package: Option<Option<String>>,
-        /// A kernel that is installed on the host
-        #[arg(long, value_name = "RELEASE", group = "source")]
-        from_host: Option<Option<String>>,
-        /// The hash that the file must have; a URL needs one
-        #[arg(long, value_name = "HEX", requires = "file", conflicts_with_all = ["package", "from_host"])]
-        sha256: Option<String>,
-        /// The modules of a kernel image that is a local file
-        #[arg(long, value_name = "DIR", requires = "file", conflicts_with_all = ["package", "from_host"])]
-        modules: Option<PathBuf>,
-    },
-    /// List kernels
-    Ls,
-    /// Check every kernel against its hashes
-    Verify,
 }
 
 impl Verb {
@@ -289,48 +253,4 @@ fn describe(image: &ImageInfo) -> String {
     let labels = config.labels.iter().map(|(key, value)| ("Label", line(format!("{key}={value}"))));
     let layers = image.layers.iter().map(|layer| ("Layer", line(layer)));
     show::fields(fixed.into_iter().chain(env).chain(labels).chain(layers))
-}
-
-impl Kernel {
-    async fn run(self, session: &Session<'_>) -> Result<Status> {
-        match self {
-            Kernel::Install { file, package, from_host, sha256, modules } => {
-                let source = match (file, package, from_host) {
-                    (Some(file), ..) => file_or_url(file, sha256, modules)?,
-                    (_, Some(name), _) => KernelSource::Package { name },
-                    (.., Some(release)) => KernelSource::Host { release },
-                    _ => KernelSource::Auto,
-                };
-                let text = |it: &KernelInfo| format!("Installed kernel {} ({})", it.release, short(&it.id));
-                session.tell(api::KernelInstall { source }, text).await
-            }
-            Kernel::Ls => {
-                let row = |it: &KernelInfo| {
-                    let current = if it.current { "yes" } else { "no" }.into();
-                    [short(&it.id), line(&it.release), current, it.size.to_string(), line(&it.source)]
-                };
-                let header = ["ID", "RELEASE", "CURRENT", "SIZE", "SOURCE"];
-                session.print(api::KernelList {}, |it| table(header, it.kernels.iter().map(row))).await
-            }
-            Kernel::Verify => {
-                session
-                    .tell(api::KernelVerify {}, |it| {
-                        format!("Verified {}", count(it.kernels.len(), "kernel"))
-                    })
-                    .await
-            }
-        }
-    }
-}
-
-fn file_or_url(path: PathBuf, sha256: Option<String>, modules: Option<PathBuf>) -> Result<KernelSource> {
-    match (path.to_str().filter(|text| text.contains("://")), sha256, modules) {
-        (None, sha256, modules) => Ok(KernelSource::File { path, sha256, modules }),
-        (Some(url), Some(sha256), None) => Ok(KernelSource::Url { url: url.into(), sha256 }),
-        (Some(_), None, _) => {
-            Err(Error::invalid("a kernel from a URL needs its hash").hint("add --sha256 HEX"))
-        }
-        (Some(_), _, Some(_)) => Err(Error::invalid("--modules goes with a local file only")
-            .hint("download the kernel, and name the file")),
-    }
 }

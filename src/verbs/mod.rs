@@ -10,9 +10,11 @@ mod files;
 mod history;
 mod host_files;
 mod image;
+mod kernel;
 mod mcp;
 mod network;
 mod options;
+mod perf;
 mod project;
 mod sandbox;
 mod serve;
@@ -70,6 +72,9 @@ pub enum Verb {
     /// Give a model sandboxes, as an MCP server on stdin and stdout
     #[command(after_help = mcp::HELP)]
     Mcp(mcp::Mcp),
+    /// Measure start, exec, checkpoint, undo, fork and memory on this host
+    #[command(after_help = perf::HELP)]
+    Perf(perf::Perf),
     #[command(flatten)]
     System(system::Verb),
 }
@@ -99,6 +104,7 @@ impl Verb {
             Verb::Cloud(verb) => verb.run(out).await,
             Verb::Mcp(verb) => verb.run(&session()?).await,
             Verb::Build(verb) => verb.run(&session()?).await,
+            Verb::Perf(verb) => verb.run(&session()?).await,
             Verb::System(verb) => verb.run(out).await,
         }
     }

@@ -12,10 +12,9 @@ cases! {
         wrong_usage_has_its_own_status,
         bad_options_are_refused_by_name_and_make_nothing,
         the_manifest_has_every_verb_error_code_and_schema,
-        completions_are_made_for_each_shell,
-        a_kernel_is_installed_listed_and_verified;
+        completions_are_made_for_each_shell;
     [VM] doctor_passes_here_and_gives_the_fix_for_a_missing_qemu, a_missing_qemu_is_named_and_nothing_weaker_is_used;
-    [BACKENDS] exec_json_has_the_promised_fields;
+    [BACKENDS] exec_json_has_the_promised_fields, perf_measures_each_phase_and_leaves_no_sandbox;
 }
 
 fn json_goes_before_or_after_the_verb_and_is_one_object(t: &World) {
@@ -106,19 +105,6 @@ fn completions_are_made_for_each_shell(t: &World) {
     t.host("bash", "-n").input(t.marcot("completion bash").ok()).ok();
 }
 
-fn a_kernel_is_installed_listed_and_verified(t: &World) {
-    t.use_own_home("home");
-    let install = |sha256: &str| t.marcot(["kernel", "install", "--sha256", sha256]).arg(t.kernel_package());
-    install(&"0".repeat(64)).fails(Code::Corrupt, "SHA-256");
-    assert_eq!(t.marcot("kernel ls").data::<Kernels>().kernels, []);
-
-    let kernel: KernelInfo = install(&sha256(std::fs::File::open(t.kernel_package()).unwrap())).data();
-    assert_has!(t.marcot("kernel ls").ok(), kernel.release);
-    assert_eq!(t.marcot("kernel verify").data::<Kernels>().kernels, [kernel]);
-    t.host_sh("echo damage >> $(find home -name vmlinux)");
-    assert!(t.marcot("kernel verify").fails(Code::Corrupt, "vmlinux").hint.is_some());
-}
-
 fn doctor_passes_here_and_gives_the_fix_for_a_missing_qemu(t: &World) {
     let checks = t.marcot("doctor").data::<Checks>().checks;
     assert!(checks.len() > 3 && checks.iter().all(|check| check.verdict != Verdict::Failed), "{checks:#?}");
@@ -132,4 +118,24 @@ fn a_missing_qemu_is_named_and_nothing_weaker_is_used(t: &World) {
     let error = run.json().run().exits(125).failed(Code::MissingDependency, "qemu-absent");
     assert_has!(error.hint.unwrap(), "install");
     assert_eq!((error.started, t.sandboxes()), (Some(Started::No), vec![]));
+}
+
+fn perf_measures_each_phase_and_leaves_no_sandbox(t: &World) {
+    let perf = |options: &str| t.marcot(format!("perf --label {} {options}", t.label()));
+    let report: Value = perf("--rounds 2").data();
+    assert_eq!(report["backend"], t.mode.backend().to_string());
+    let figure = |list: &str, work: &str, phase: &str| {
+        let found =
+            report[list].as_array().unwrap().iter().find(|it| it["work"] == work && it["phase"] == phase);
+        ["median", "p95"].map(|key| found.unwrap()[key].as_f64().unwrap())
+    };
+    for work in ["start", "exec", "checkpoint", "undo", "fork", "remove"] {
+        let [median, p95] = figure("times", work, "total");
+        assert!(0.0 < median && median <= p95, "{work} in {report}");
+    }
+    assert!(figure("times", "checkpoint", "node")[0] > 0.0 && figure("memory", "idle fork", "host")[0] > 1e5);
+
+    perf("--history off").fails(Code::InvalidArgument, "--history off");
+    perf("--user 1000").fails(Code::GuestFailed, "Permission denied");
+    eventually("its sandboxes are gone", || t.sandboxes().is_empty());
 }

@@ -21,6 +21,7 @@ mod history;
 mod hostile_input;
 mod images;
 mod jobs;
+mod kernels;
 mod kubernetes;
 mod language_models;
 mod lifecycle;
@@ -64,6 +65,7 @@ fn main() -> std::process::ExitCode {
         hostile_input::CASES,
         images::CASES,
         jobs::CASES,
+        kernels::CASES,
         kubernetes::CASES,
         language_models::CASES,
         lifecycle::CASES,

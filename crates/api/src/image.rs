@@ -206,6 +206,16 @@ pub enum KernelSource {
         url: String,
         sha256: String,
     },
+    /// A small kernel, compiled on the host from the distribution's source.
+    Build {
+        /// The source package. Without it or `path`, the newest.
+        package: Option<String>,
+        /// A directory, archive or package of the source.
+        path: Option<PathBuf>,
+        /// Options of Linux, each `y`, `n` or a number, over marcot's own.
+        #[serde(default)]
+        set: BTreeMap<String, String>,
+    },
 }
 
 /// Installs a guest kernel, which new guests then use.

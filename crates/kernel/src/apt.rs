@@ -60,13 +60,26 @@ impl<'a> Apt<'a> {
 
     /// The packages that make up the named kernel, or the best one on offer. The image's comes first.
     pub fn download(&mut self, name: Option<&str>) -> Result<Vec<Package>> {
+        self.with_good_lists(name, |apt| apt.resolve(name)?.iter().map(|record| apt.fetch(record)).collect())
+    }
+
+    /// The named source package, or the newest.
+    pub fn download_source(&mut self, name: Option<&str>) -> Result<Package> {
+        self.with_good_lists(name, |apt| {
+            let versioned = |name: &String| !version_key(name).is_empty();
+            let offered = apt.names("linux-source-")?.into_iter().filter(versioned);
+            let chosen = name.map(Into::into).or(offered.max_by_key(|name| version_key(name)));
+            apt.download_alone(&chosen.ok_or_else(|| not_found("apt offers no source of Linux".into()))?)
+        })
+    }
+
+    fn with_good_lists<T>(&mut self, name: Option<&str>, attempt: impl Fn(&Apt) -> Result<T>) -> Result<T> {
         let allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || "+-.".contains(c);
         if let Some(name) =
             name.filter(|name| name.is_empty() || name.starts_with('-') || !name.chars().all(allowed))
         {
             return Err(Error::invalid(format!("`{name}` is not the name of a package")));
         }
-        let attempt = |apt: &Apt| apt.resolve(name)?.iter().map(|record| apt.fetch(record)).collect();
         match attempt(self) {
             Err(Error { code: Code::NotFound | Code::Network, .. }) => {
                 let message =
@@ -221,5 +234,6 @@ fn rank(name: &str) -> Option<u8> {
 }
 
 fn not_found(message: String) -> Error {
-    Error::new(Code::NotFound, message).hint("`apt-cache search linux-image` lists the kernels on offer")
+    Error::new(Code::NotFound, message)
+        .hint("`apt-cache search linux-image` lists the kernels on offer, and `linux-source` their sources")
 }

@@ -1,9 +1,9 @@
 //! Reads kernels and modules out of Debian packages.
 
-use std::io::{BufReader, Read, Seek};
+use std::io::{BufRead, BufReader, Read, Seek};
 use std::path::Path;
 
-use marcot_api::Result;
+use marcot_api::{Error, Result};
 
 use crate::compression::{decoder, read_all, unreadable};
 use crate::corrupt;
@@ -20,8 +20,7 @@ pub fn is_package(path: &Path) -> Result<bool> {
 
 /// Adds the package's modules to `modules`, and returns its kernel image if it has one.
 pub fn unpack(path: &Path, modules: &mut Available) -> Result<Option<Vec<u8>>> {
-    let data = decoder(BufReader::with_capacity(1 << 16, data_member(path)?))?;
-    let mut archive = tar::Archive::new(data.take(MAX_UNPACKED));
+    let mut archive = files(path)?;
     let mut image = None;
     for entry in archive.entries().map_err(unreadable)? {
         let entry = entry.map_err(unreadable)?;
@@ -41,6 +40,25 @@ pub fn unpack(path: &Path, modules: &mut Available) -> Result<Option<Vec<u8>>> {
     // The stream's checksum comes after the archive's end.
     std::io::copy(&mut archive.into_inner(), &mut std::io::sink()).map_err(unreadable)?;
     Ok(image)
+}
+
+/// Gives `read` the archive of Linux that is in a source package.
+pub fn read_source(path: &Path, read: impl FnOnce(&mut dyn BufRead) -> Result<()>) -> Result<()> {
+    for entry in files(path)?.entries().map_err(unreadable)? {
+        let entry = entry.map_err(unreadable)?;
+        let path = String::from_utf8_lossy(&entry.path_bytes()).into_owned();
+        let file = path.rsplit('/').next().unwrap_or_default();
+        if entry.header().entry_type().is_file() && file.starts_with("linux-source-") && file.contains(".tar")
+        {
+            return read(&mut BufReader::new(entry));
+        }
+    }
+    Err(Error::invalid("the package holds no source of Linux").hint("give one such as linux-source-6.12"))
+}
+
+fn files(path: &Path) -> Result<tar::Archive<impl Read>> {
+    let data = decoder(BufReader::with_capacity(1 << 16, data_member(path)?))?;
+    Ok(tar::Archive::new(data.take(MAX_UNPACKED)))
 }
 
 /// A package is an `ar` archive, one member of which is a tar archive of its files.

@@ -4,7 +4,9 @@
 //! modules that a guest needs, and a manifest of their hashes. The link `current` names the one in use.
 
 mod apt;
+mod build;
 mod compression;
+mod config;
 mod deb;
 mod download;
 mod elf;

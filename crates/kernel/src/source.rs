@@ -49,6 +49,9 @@ impl Fetcher<'_> {
             KernelSource::Auto => self.auto(),
             KernelSource::Package { name } => self.package(name.as_deref()),
             KernelSource::Host { release } => self.host(release.as_deref()),
+            KernelSource::Build { package, path, set } => {
+                self.build(package.as_deref(), path.as_deref(), set)
+            }
             KernelSource::File { path, sha256, modules } => {
                 let expected = sha256.as_deref().map(parse_sha256).transpose()?;
                 let source = format!("file {}", std::path::absolute(path)?.display());

@@ -26,9 +26,11 @@ pub static MARCOT: LazyLock<PathBuf> = LazyLock::new(|| {
     copy
 });
 
+/// The distribution's package, unless `MARCOT_TEST_KERNEL` names another kernel.
 pub static KERNEL: LazyLock<PathBuf> = LazyLock::new(|| {
     let copy = RUN.join("kernel.deb");
-    fs::copy(fixture("kernel.deb"), &copy).unwrap();
+    let other = std::env::var_os("MARCOT_TEST_KERNEL");
+    fs::copy(other.map_or_else(|| fixture("kernel.deb"), PathBuf::from), &copy).unwrap();
     copy
 });
 

@@ -200,6 +200,7 @@ impl Needs {
                         modules.iter().try_for_each(|path| self.path(path, Read))?;
                     }
                     KernelSource::Url { .. } => self.add(true, Grant::HostNetwork, "downloads from any URL"),
+                    KernelSource::Build { .. } => self.add(true, Grant::All, "a build on the host"),
                     KernelSource::Auto | KernelSource::Package { .. } | KernelSource::Host { .. } => {}
                 }
             }

@@ -1,3 +1,4 @@
+mod building;
 mod samples;
 
 use std::io::Write;

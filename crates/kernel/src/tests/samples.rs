@@ -103,14 +103,19 @@ pub fn write_files(root: &Path, files: &Files) {
     }
 }
 
-pub fn deb(files: &Files) -> Vec<u8> {
+pub fn tar_xz(files: &Files) -> Vec<u8> {
     let mut archive = tar::Builder::new(Vec::new());
     for (path, bytes) in files {
         let mut header = tar::Header::new_gnu();
         header.set_size(bytes.len() as u64);
+        header.set_mode(0o644);
         archive.append_data(&mut header, path, &bytes[..]).unwrap();
     }
-    let data = compress("xz", &archive.into_inner().unwrap());
+    compress("xz", &archive.into_inner().unwrap())
+}
+
+pub fn deb(files: &Files) -> Vec<u8> {
+    let data = tar_xz(files);
     let member = |name: &str, size: usize| format!("{name:<48}{size:<10}`\n");
     [format!("!<arch>\n{}odd\n{}", member("control.tar", 3), member("data.tar.xz", data.len())).into(), data]
         .concat()

@@ -140,6 +140,10 @@ impl Remote {
                     KernelSource::File { path: stream.into(), sha256: sha256.clone(), modules: None };
                 self.upload_file(KernelInstall { source }.into(), path, io).await?
             }
+            R::KernelInstall(KernelInstall { source: KernelSource::Build { path: Some(_), .. } }) => {
+                return Err(Error::new(Code::Unsupported, "a kernel's source cannot go to a server")
+                    .hint("leave the path out, or build on the server itself"));
+            }
             _ => return Ok(None),
         };
         Ok(Some(reply))
