@@ -8,7 +8,7 @@ export MARCOT_FIXTURES ?= $(abspath $(TARGET))/fixtures
 RUN_PACKAGES := build-essential busybox-static ca-certificates e2fsprogs libcap-ng-dev qemu-system-x86 uidmap
 TEST_PACKAGES := $(RUN_PACKAGES) apache2-utils attr debian-archive-keyring debootstrap docker-registry \
 	erofs-utils git libcap2-bin mount openssl podman skopeo umoci util-linux xz-utils zstd
-BENCH_PACKAGES := $(RUN_PACKAGES) bubblewrap debian-archive-keyring debootstrap podman runc umoci
+BENCH_PACKAGES := $(RUN_PACKAGES) bubblewrap debian-archive-keyring debootstrap podman runc runsc umoci
 
 # Each file in mk/ adds its area's packages to the lists above, and its targets to these.
 # What the tests need beyond packages:
@@ -64,7 +64,8 @@ lint-rust:
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --workspace --all-targets --locked -- --deny warnings
 
-# PARTS picks some of: start import streams history space repo machine serve load sdk remotes network
+# PARTS picks some of: start restore import streams history space repo machine forks files nodes sandboxes kernel
+# serve load sdk remotes network
 bench:
 	@scripts/packages $(BENCH_PACKAGES)
 	@scripts/fixtures $(MARCOT_FIXTURES)

@@ -36,7 +36,7 @@ fn commands(rig: &Rig, backend: &str, options: &str) {
     };
     let [ours, theirs] = in_turns(15, [&mut || write("fresh"), &mut peer]);
     let work = format!("`{backend}`: a one-file command and its node");
-    compare(&work, ours, ("`podman exec` and `commit`", theirs), Goal::Faster(10.0).on(backend));
+    compare(&work, ours, ("`podman exec` and `commit`", theirs), Goal::Faster(30.0).on(backend));
     let writes = in_turns(31, [&mut || write("fresh"), &mut || write("full"), &mut || write("deep")]);
     let undos = in_turns(31, [&mut || undo("fresh"), &mut || undo("full"), &mut || undo("deep")]);
     compare(

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::sync::Arc;
 use std::time::Duration;
 
-use marcot::api::{ExecResult, Nodes, Usage};
+use marcot::api::{ExecResult, Nodes, Sandboxes, Usage};
 use marcot_backend::cache::Cache;
 use marcot_backend::vm::baseline::{self, Bare};
 use marcot_backend::{Host, Launch, Limits, Start, agent};
@@ -14,11 +14,12 @@ use marcot_protocol::{Outcome, Request, Setup, Track};
 use marcot_store::Store;
 use tokio::runtime::Runtime;
 
-use crate::rig::{Goal, MB, Rig, amount, compare, in_turns, median, megabytes, settle};
+use crate::rig::{Goal, Home, MB, Rig, amount, compare, in_turns, median, megabytes, settle, verdict};
 
-const FORKS: u32 = 50;
+const FORKS: u32 = 100;
+const IDLE: Duration = Duration::from_secs(10);
 
-/// Restores the machine state of a sandbox's head with nothing but QEMU.
+/// Restores a sandbox's head with nothing but QEMU: its machine state, or for a first node its image's template.
 struct Baseline<'a> {
     rig: &'a Rig,
     runtime: Runtime,
@@ -47,7 +48,7 @@ impl Baseline<'_> {
             owner: "bench".into(),
             image: self.node.tree,
             tree: self.node.tree,
-            start: Start::Machine(self.node.machine.unwrap()),
+            start: self.node.machine.map_or(Start::Fresh, Start::Machine),
             limits: Limits::default(),
             mounts: Default::default(),
             track: Some(Track::default()),
@@ -82,6 +83,23 @@ impl Baseline<'_> {
     }
 }
 
+pub fn starting(rig: &Rig) {
+    let home = &rig.home;
+    home.time(&format!("create --name first --backend vm {}", rig.debian));
+    let bare = Baseline::new(rig, "first");
+    home.clear();
+    settle();
+    let mut run = || home.time(&format!("run --backend vm {} true", rig.debian));
+    let [ours, theirs] = in_turns(15, [&mut run, &mut || bare.answer().began.elapsed().as_secs_f64()]);
+    compare("`vm`: warm `run true`", ours, ("bare restore and command", theirs), Goal::Within(1.2));
+
+    rig.create("on", "--backend vm");
+    rig.create("off", "--backend vm --history off");
+    let [on, off] = in_turns(31, [&mut || home.time("exec on true"), &mut || home.time("exec off true")]);
+    compare("`vm`: `exec true` with machine history", on, ("with history off", off), Goal::Within(1.5));
+    home.clear();
+}
+
 pub fn measure(rig: &Rig) {
     let (home, count) = (&rig.home, Cell::new(0));
     let checkpoint = |name: &str| {
@@ -110,7 +128,7 @@ pub fn measure(rig: &Rig) {
         "`vm`: a checkpoint after a small command",
         ours,
         ("uncapped migration to a file", migration),
-        Goal::Faster(10.0),
+        Goal::Faster(20.0),
     );
     let nodes = home.ask::<Nodes>("log box -n 21").nodes;
     amount(
@@ -167,11 +185,35 @@ pub fn measure(rig: &Rig) {
     compare("`vm`: a checkpoint at depth 1,000", deep, ("at depth 10", shallow), Goal::Within(1.5));
     let [deep, shallow] = in_turns(11, [&mut || undo("deep"), &mut || undo("shallow")]);
     compare("`vm`: an undo at depth 1,000", deep, ("at depth 10", shallow), Goal::Within(1.5));
-    home.time("rm -f deep shallow");
+    home.clear();
+}
 
+/// The seconds that the supervisors and their children have spent on a CPU.
+fn cpu_time(home: &Home) -> f64 {
+    fn of(pid: &str) -> f64 {
+        let threads = std::fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+        let each = threads.map(|thread| {
+            let read = |name| std::fs::read_to_string(thread.path().join(name)).unwrap_or_default();
+            let own = read("schedstat").split(' ').next().and_then(|nanos| nanos.parse::<f64>().ok());
+            own.unwrap_or(0.0) / 1e9 + read("children").split_whitespace().map(of).sum::<f64>()
+        });
+        each.sum()
+    }
+    let sandboxes = home.ask::<Sandboxes>("ls").sandboxes;
+    sandboxes.iter().map(|sandbox| of(&sandbox.pid.unwrap().to_string())).sum()
+}
+
+pub fn idle_forks(rig: &Rig) {
+    let home = &rig.home;
+    rig.create("box", "--backend vm");
+    let bare = Baseline::new(rig, "box");
     home.time(&format!("fork box --name idle --count {FORKS}"));
+    home.time("rm -f box");
     let alone = bare.restore();
-    std::thread::sleep(Duration::from_secs(10));
+    std::thread::sleep(IDLE * 2);
+    let before = cpu_time(home);
+    std::thread::sleep(IDLE);
+    let busy = (cpu_time(home) - before).max(0.0) / f64::from(FORKS);
     let each = (1..=FORKS)
         .map(|fork| home.ask::<Usage>(&format!("stats idle-{fork}")).host_memory.0 as f64)
         .sum::<f64>()
@@ -180,6 +222,8 @@ pub fn measure(rig: &Rig) {
         "`vm`: each of {FORKS} idle forks with its supervisor, above a bare QEMU's {}",
         megabytes(alone.private_memory() as f64)
     );
-    amount(&work, each - alone.private_memory() as f64, Some(15.0 * MB));
+    amount(&work, each - alone.private_memory() as f64, Some(8.0 * MB));
+    let (millis, met) = (busy * 1e3, verdict(busy < 5e-6));
+    println!("| `vm`: the CPU time of each in {IDLE:?} | {millis:.2} ms | | | none: {met} |");
     home.clear();
 }

@@ -1,12 +1,15 @@
 //! Measures marcot beside its peers, and prints a table. Run it as root on an idle machine, with `make bench`.
 //! docs/performance.md explains each row.
 
+mod checkout;
 mod history;
+mod kernel;
 mod machine;
 mod network;
 mod remotes;
 mod repo;
 mod rig;
+mod scale;
 mod sdk;
 mod serving;
 mod start;
@@ -18,12 +21,18 @@ type Part = (&'static str, fn(&Rig));
 
 const PARTS: &[Part] = &[
     ("start", start::commands),
+    ("restore", machine::starting),
     ("import", start::import),
     ("streams", streams::measure),
     ("history", history::measure),
     ("space", history::space),
     ("repo", repo::measure),
     ("machine", machine::measure),
+    ("forks", machine::idle_forks),
+    ("files", scale::files),
+    ("nodes", scale::nodes),
+    ("sandboxes", scale::sandboxes),
+    ("kernel", kernel::measure),
     ("serve", serving::overhead),
     ("load", serving::load),
     ("sdk", sdk::measure),

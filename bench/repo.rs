@@ -1,33 +1,16 @@
 //! `--repo` on a checkout of 20,000 files, beside `git clone` of it.
 
-use std::fmt::Write;
 use std::path::Path;
 
-use rand::{Rng, SeedableRng};
-
+use crate::checkout::write_files;
 use crate::rig::{Goal, Rig, compare, in_turns, settle, shell, time};
 
 const FILES: usize = 20_000;
 const ROUNDS: usize = 5;
 
-/// Text files of 200 bytes to 20 kB, 25 to a directory, in one packed commit. No two seeds share a file.
-#[allow(clippy::cast_possible_truncation, reason = "the lines of a file are few")]
+/// In one packed commit.
 fn checkout(dir: &Path, seed: u64) {
-    let mut random = rand::rngs::SmallRng::seed_from_u64(seed);
-    for index in 0..FILES {
-        let mut text = String::new();
-        for line in 0..100f64.powf(random.random()) as usize * 4 {
-            writeln!(
-                text,
-                "    let value_{line} = compute(input.field_{:x}, {line});",
-                random.random::<u16>()
-            )
-            .unwrap();
-        }
-        let inner = dir.join(format!("part{}/module{}", index / 500, index / 25));
-        std::fs::create_dir_all(&inner).unwrap();
-        std::fs::write(inner.join(format!("file{index}.rs")), text).unwrap();
-    }
+    write_files(dir, FILES, seed);
     let git =
         "git -c user.name=bench -c user.email=bench@marcot.invalid -c gc.auto=0 -c core.bigFileThreshold=1";
     time(

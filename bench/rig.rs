@@ -83,6 +83,14 @@ fn seconds(value: f64) -> String {
     if value < 1.0 { format!("{:.1} ms", value * 1e3) } else { format!("{value:.2} s") }
 }
 
+pub fn microseconds(value: f64) -> String {
+    format!("{:.1} µs", value * 1e6)
+}
+
+pub fn kilobytes(value: f64) -> String {
+    format!("{:.2} kB", value / 1e3)
+}
+
 pub fn megabytes(value: f64) -> String {
     format!("{:.*} MB", if value < MB { 2 } else { 1 }, value / MB)
 }
@@ -190,7 +198,7 @@ impl Drop for Podman {
     }
 }
 
-fn fixture(name: &str) -> PathBuf {
+pub fn fixture(name: &str) -> PathBuf {
     let dir = std::env::var_os("MARCOT_FIXTURES").expect("`make bench` sets MARCOT_FIXTURES");
     Path::new(&dir).join(name).canonicalize().expect("`make bench` makes the fixtures")
 }

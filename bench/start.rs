@@ -20,24 +20,29 @@ pub fn commands(rig: &Rig) {
         .args(["--unshare-all", "--bind"])
         .arg(&root)
         .args(["/", "--proc", "/proc", "--dev", "/dev", "true"]);
+    let mut gvisor = Command::new("runsc");
+    gvisor.arg("--root").arg(rig.path("runsc")).args(["--network=none", "--ignore-cgroups", "do", "--root"]);
+    gvisor.arg(&root).args(["--cwd", "/", "true"]);
     rig.create("box", "--backend namespace");
     settle();
 
-    let [ours, theirs, bare] = in_turns(
+    let [ours, theirs, bare, gvisor] = in_turns(
         31,
         [
             &mut || time(&mut run_true(rig, home, "namespace")),
             &mut || podman.run("--rm", &["true"]),
             &mut || time(&mut bubblewrap),
+            &mut || time(&mut gvisor),
         ],
     );
-    compare("`namespace`: `run true`", ours, ("`podman run`", theirs), Goal::Faster(4.0));
-    compare("`namespace`: `run true`", ours, ("bubblewrap", bare), Goal::None);
+    compare("`namespace`: `run true`", ours, ("`podman run`", theirs), Goal::Faster(10.0));
+    compare("`namespace`: `run true`", ours, ("bubblewrap", bare), Goal::Within(3.0));
+    compare("`namespace`: `run true`", ours, ("gVisor", gvisor), Goal::Faster(6.0));
     let [ours, theirs] = in_turns(
         31,
         [&mut || home.time("exec box true"), &mut || time(&mut podman.command("exec box true"))],
     );
-    compare("`namespace`: `exec true`, with its node", ours, ("`podman exec`", theirs), Goal::Faster(8.0));
+    compare("`namespace`: `exec true`, with its node", ours, ("`podman exec`", theirs), Goal::Faster(30.0));
 
     time(&mut run_true(rig, home, "vm"));
     let mut cold = run_true(rig, home, "vm");
@@ -89,7 +94,7 @@ pub fn import(rig: &Rig) {
     let size = rig.tar.metadata().unwrap().len() as f64 / MB;
     for (backend, ours) in [("namespace", namespace), ("vm", vm)] {
         let work = format!("`{backend}`: a {size:.0} MB root tar, to the end of its first `run true`");
-        compare(&work, ours, ("`podman import` and `run`", theirs), Goal::Within(1.0));
+        compare(&work, ours, ("`podman import` and `run`", theirs), Goal::Faster(3.0).on(backend));
         let home = Home::new(rig.path("first"));
         let peak = peak_memory(|| _ = time(&mut run_true(rig, &home, backend)));
         amount(&format!("`{backend}`: marcot's peak memory for that"), peak, Some(200.0 * MB));

@@ -18,3 +18,7 @@ test-kernel-build: export MARCOT_TEST_KERNEL := $(BUILT_KERNEL)
 test-kernel-build: tools $(BUILT_KERNEL)
 	$(CARGO) test --workspace --locked --test behaviour -- --ignored kernels::long_
 	$(CARGO) test --workspace --locked --test behaviour -- $(KERNEL_TESTS)
+
+ifneq ($(if $(PARTS),$(filter kernel,$(PARTS)),all),)
+bench: $(BUILT_KERNEL)
+endif
