@@ -16,6 +16,7 @@ cases! {
         trials_see_the_processes_of_their_node,
         hooks_run_after_every_restore,
         an_idle_sandbox_is_suspended_and_wakes_at_the_next_use,
+        a_guest_without_processes_leaves_the_cpu_and_keeps_its_clock,
         machine_state_travels_when_trusted_and_is_refused_where_it_does_not_fit,
         machine_state_outlives_the_build_that_saved_it,
         a_connection_outlives_the_move_to_a_new_qemu,
@@ -174,6 +175,22 @@ fn an_idle_sandbox_is_suspended_and_wakes_at_the_next_use(t: &World) {
     let limited = sb.detach("--timeout 3", "sleep 600");
     sb.verb("suspend").ok();
     sb.verb("attach").arg(limited).run().exits(124);
+}
+
+fn a_guest_without_processes_leaves_the_cpu_and_keeps_its_clock(t: &World) {
+    let (sb, busy) = (t.sandbox(), t.sandbox());
+    busy.sh("sleep 600 >/dev/null 2>&1 &");
+    let is_stopped = |sb: &Sandbox| sb.guest_process().read("status").contains("T (stopped)");
+    eventually("its QEMU is stopped", || is_stopped(&sb));
+    std::thread::sleep(Duration::from_secs(3));
+    assert!(!is_stopped(&busy));
+    assert_eq!(sb.info().state, State::Running);
+
+    let before = SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs();
+    let time: u64 = sb.sh("date +%s").trim().parse().unwrap();
+    assert!(time + 1 >= before, "{time} is before {before}");
+    eventually("its QEMU is stopped again", || is_stopped(&sb));
+    sb.verb("stop").ok();
 }
 
 fn machine_state_travels_when_trusted_and_is_refused_where_it_does_not_fit(t: &World) {

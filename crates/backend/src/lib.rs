@@ -133,6 +133,12 @@ pub trait Machine: Send + Sync {
 
     async fn resume(&self) -> Result<()>;
 
+    /// Keeps the guest off the CPU if it has no workload, while its clock runs on. That ends when this is cancelled,
+    /// or with the next call that needs the guest. No long call may be under way.
+    async fn doze(&self) {
+        std::future::pending().await
+    }
+
     async fn usage(&self) -> Result<Usage>;
 
     /// The private memory of the host's processes that run the guest, apart from this one.

@@ -92,7 +92,8 @@ pub fn qemu(machine: &Description, descriptors: &Descriptors) -> Vec<String> {
 pub fn kernel(accelerator: Accelerator) -> String {
     let common = "console=ttyS0 quiet oops=panic panic=-1 reboot=t tsc=reliable no_timer_check nowatchdog cryptomgr.notests \
                   init_on_alloc=0 init_on_free=0 transparent_hugepage=madvise \
-                  sysctl.vm.compaction_proactiveness=0 sysctl.vm.stat_interval=60";
+                  sysctl.vm.compaction_proactiveness=0 sysctl.vm.stat_interval=60 \
+                  rcupdate.rcu_cpu_stall_suppress=1";
     match accelerator {
         Accelerator::Kvm => common.into(),
         // An emulated CPU does not speculate.

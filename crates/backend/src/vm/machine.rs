@@ -1,7 +1,9 @@
 //! The [`Machine`] that the engine drives.
 
 use std::os::fd::RawFd;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use async_trait::async_trait;
 use marcot_api::{Code, Error, Result};
@@ -16,12 +18,17 @@ use super::{blocking, lock};
 use crate::handover::{self, Kind};
 use crate::{Capture, Link, Machine, agent};
 
+/// For the calls that came just before a doze.
+const LAST_ANSWERS: Duration = Duration::from_secs(1);
+
 pub struct Vm {
     store: Store,
     life: Life,
     lower: Option<TreeId>,
     /// It has mounts to write out, even if its layer is discarded.
     writes_through: bool,
+    /// Counts the calls that need the guest.
+    calls: AtomicU64,
     /// What stops the guest takes its turn here. Once begun, it runs to its end even if its caller has left.
     parts: Arc<Mutex<(Guest, Layer)>>,
 }
@@ -30,13 +37,20 @@ impl Vm {
     pub fn new(store: Store, guest: Guest, layer: Layer) -> Vm {
         let (life, lower) = (guest.life.clone(), guest.wiring.disks.root.map(|root| root.lower));
         let writes_through = guest.wiring.disks.attached.takes_writes();
-        Vm { store, life, lower, writes_through, parts: Arc::new(Mutex::new((guest, layer))) }
+        let parts = Arc::new(Mutex::new((guest, layer)));
+        Vm { store, life, lower, writes_through, calls: AtomicU64::new(0), parts }
+    }
+
+    fn rouse(&self) {
+        self.calls.fetch_add(1, Ordering::Relaxed);
+        self.life.qemu().rouse();
     }
 
     async fn with<T: Send + 'static>(
         &self,
         work: impl FnOnce(&mut Guest, &Layer, &Store) -> Result<T> + Send + 'static,
     ) -> Result<T> {
+        self.rouse();
         let (parts, store) = (self.parts.clone(), self.store.clone());
         blocking(move || {
             let (guest, layer) = &mut *lock(&parts);
@@ -61,6 +75,7 @@ impl Drop for Vm {
 #[async_trait]
 impl Machine for Vm {
     fn agent(&self) -> &Mux {
+        self.rouse();
         &self.life.agent
     }
 
@@ -125,6 +140,18 @@ impl Machine for Vm {
 
     async fn resume(&self) -> Result<()> {
         self.with(|guest, _, _| guest.go_on()).await
+    }
+
+    async fn doze(&self) {
+        let calls = self.calls.load(Ordering::Relaxed) + 1;
+        // Its kernel has to go on writing to the mounts.
+        if self.writes_through || !self.usage().await.is_ok_and(|usage| usage.processes == 0) {
+            return std::future::pending().await;
+        }
+        tokio::time::sleep(LAST_ANSWERS).await;
+        if self.calls.load(Ordering::Relaxed) == calls && self.parts.try_lock().is_ok() {
+            self.life.qemu().doze().await;
+        }
     }
 
     async fn usage(&self) -> Result<Usage> {

@@ -15,7 +15,7 @@ use std::time::Duration;
 use marcot_api::{Code, Error, Result};
 use rustix::event::{PollFd, PollFlags};
 use rustix::fs::MemfdFlags;
-use rustix::process::Pid;
+use rustix::process::{Pid, Signal};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::sync::watch;
@@ -81,6 +81,8 @@ struct Shared {
     child: Child,
     /// Whether the CPUs are meant to stand still.
     stopped: AtomicBool,
+    /// Whether the whole process is stopped by a signal.
+    dozing: watch::Sender<bool>,
     /// The ends of what the guest and QEMU have printed.
     words: Mutex<[VecDeque<u8>; 2]>,
     killed_for: Mutex<Option<String>>,
@@ -178,8 +180,8 @@ impl Qemu {
         let heard = Arc::downgrade(&sockets);
         thread::Builder::new().name("qemu".into()).spawn(move || {
             let shared = start().map(|child| {
-                let (stopped, words, killed_for, ended) = Default::default();
-                Arc::new(Shared { child, stopped, words, killed_for, ended })
+                let (stopped, dozing, words, killed_for, ended) = Default::default();
+                Arc::new(Shared { child, stopped, dozing, words, killed_for, ended })
             });
             if tell.send(shared.clone()).is_ok()
                 && let Ok(shared) = shared
@@ -254,6 +256,27 @@ impl Qemu {
         self.call("cont", json!({}))?;
         self.shared.stopped.store(false, Ordering::SeqCst);
         Ok(())
+    }
+
+    /// Stops the process until [`Qemu::rouse`], or until this is cancelled. Unlike [`Qemu::stop`], that leaves the
+    /// guest's clock running.
+    pub async fn doze(&self) {
+        struct Nap<'a>(&'a Qemu);
+        impl Drop for Nap<'_> {
+            fn drop(&mut self) {
+                self.0.rouse();
+            }
+        }
+        let _nap = Nap(self);
+        self.shared.child.signal(Signal::STOP);
+        self.shared.dozing.send_replace(true);
+        let _ = self.shared.dozing.subscribe().wait_for(|dozing| !dozing).await;
+    }
+
+    pub fn rouse(&self) {
+        if self.shared.dozing.send_replace(false) {
+            self.shared.child.signal(Signal::CONT);
+        }
     }
 
     /// The device state of a stopped guest. `meanwhile` runs while QEMU writes it.

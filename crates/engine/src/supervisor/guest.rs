@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use marcot_api::{Code, Error, Event, History, LifecycleKind, Result, State};
+use marcot_api::{Backend, Code, Error, Event, History, LifecycleKind, Result, State};
 use marcot_backend::{Launch, Machine, Remains, Start, agent};
 use marcot_protocol::Request;
 use marcot_store::TreeId;
@@ -217,6 +217,10 @@ impl Supervisor {
         let record = self.sandbox().record.clone();
         if record.is_automatic() && !self.visiting {
             tasks.spawn(self.clone().capture_when_quiet(machine.clone()));
+            // Without nodes, its files would stay in its memory alone.
+            if record.backend == Backend::Vm {
+                tasks.spawn(self.clone().doze_when_idle(machine.clone()));
+            }
         }
         if record.options.guest_history == Some(true) {
             tasks.spawn(self.clone().answer_guest(machine.clone()));

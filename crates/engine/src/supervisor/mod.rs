@@ -3,6 +3,7 @@
 mod clients;
 mod connect;
 mod contacts;
+mod doze;
 mod ending;
 mod exec;
 mod files;

@@ -1,18 +1,19 @@
 //! What happens by itself: captures of programs that work alone, time limits, and housekeeping. None of it
 //! wakes an idle supervisor, unless the sandbox has a time limit.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use marcot_api::{LifecycleKind, OnExpiry, OnIdle, Result, Span, State, Timestamp};
 use marcot_backend::Machine;
 use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
+use super::Supervisor;
 use super::ending::Ending;
 use super::timeline::Note;
-use super::{Supervisor, locked};
 use crate::Engine;
 
 /// Changes are captured once there has been no other for this long,
@@ -30,7 +31,7 @@ pub(super) struct Presence {
     writers: AtomicUsize,
     groups: AtomicUsize,
     endings: AtomicUsize,
-    clocks: Mutex<Clocks>,
+    clocks: watch::Sender<Clocks>,
 }
 
 /// What the time limits count from.
@@ -39,7 +40,7 @@ pub(super) struct Clocks {
     #[serde(with = "super::handover::elapsed")]
     booted: Instant,
     #[serde(with = "super::handover::elapsed")]
-    used: Instant,
+    pub used: Instant,
 }
 
 impl Clocks {
@@ -53,15 +54,23 @@ pub(super) struct Stay<'a>(&'a Presence, &'a AtomicUsize);
 impl Presence {
     pub fn new() -> Presence {
         let (clients, writers, groups, endings) = Default::default();
-        Presence { clients, writers, groups, endings, clocks: Clocks::now().into() }
+        Presence { clients, writers, groups, endings, clocks: watch::Sender::new(Clocks::now()) }
     }
 
     pub fn touch(&self) {
-        locked(&self.clocks).used = Instant::now();
+        self.clocks.send_modify(|clocks| clocks.used = Instant::now());
     }
 
     pub fn clocks(&self) -> Clocks {
-        *locked(&self.clocks)
+        *self.clocks.borrow()
+    }
+
+    pub async fn until_used_after(&self, moment: Instant) {
+        let _ = self.clocks.subscribe().wait_for(|clocks| clocks.used != moment).await;
+    }
+
+    pub fn has_clients(&self) -> bool {
+        self.clients.load(Ordering::Relaxed) > 0
     }
 
     fn stay<'a>(&'a self, count: &'a AtomicUsize) -> Stay<'a> {
@@ -104,7 +113,7 @@ impl Drop for Stay<'_> {
 
 impl Supervisor {
     pub(super) fn start_chores(self: &Arc<Self>, clocks: Clocks) {
-        *locked(&self.presence.clocks) = clocks;
+        self.presence.clocks.send_replace(clocks);
         tokio::spawn(self.clone().keep_time());
         tokio::spawn(self.clone().keep_house());
         tokio::spawn(self.clone().mirror());
@@ -208,7 +217,7 @@ impl Supervisor {
     async fn is_busy(&self, on_idle: OnIdle, sample: &mut Option<(Instant, Duration)>) -> bool {
         // A stop would end a job that is only waiting; a suspension does it no harm.
         let has_jobs = on_idle == OnIdle::Stop && !self.jobs.running().is_empty();
-        if has_jobs || self.presence.clients.load(Ordering::Relaxed) > 0 || self.state() != State::Running {
+        if has_jobs || self.presence.has_clients() || self.state() != State::Running {
             return true;
         }
         let Ok(guest) = self.machine() else { return true };
@@ -225,7 +234,7 @@ impl Supervisor {
             self.published.notified().await;
             let head = self.sandbox().head;
             sleep(QUIET).await;
-            let is_quiet = self.sandbox().head == head && self.presence.clients.load(Ordering::Relaxed) == 0;
+            let is_quiet = self.sandbox().head == head && !self.presence.has_clients();
             let thin = is_quiet || thinned.elapsed() > RESTLESS * 6;
             if thin {
                 thinned = Instant::now();
@@ -241,20 +250,10 @@ impl Supervisor {
             {
                 kept = kept.and(guest.tidy().await);
                 self.store().trim();
-                release_memory();
             }
             if let Err(error) = kept {
                 self.log.event(LifecycleKind::Warning, format!("housekeeping failed: {error}"));
             }
         }
-    }
-}
-
-/// Gives freed memory back to the system.
-fn release_memory() {
-    #[cfg(target_env = "gnu")]
-    // SAFETY: it takes no pointer, and may be called at any time.
-    unsafe {
-        libc::malloc_trim(0);
     }
 }
