@@ -32,10 +32,8 @@ fn unpack(rig: &Rig, history: &str, files: usize, seed: &Cell<u64>) -> f64 {
 
 pub fn files(rig: &Rig) {
     let seed = Cell::new(1000);
-    let [ours, off] = in_turns(
-        5,
-        [&mut || unpack(rig, "files", 20_000, &seed), &mut || unpack(rig, "off", 20_000, &seed)],
-    );
+    let [ours, off] =
+        in_turns(5, [&mut || unpack(rig, "files", 20_000, &seed), &mut || unpack(rig, "off", 20_000, &seed)]);
     let work = "`namespace`: unpack 20,000 files, and capture them";
     compare(work, ours, ("with history off", off), Goal::Within(1.5));
 
@@ -84,6 +82,12 @@ pub fn sandboxes(rig: &Rig) {
         let (work, baseline) = (format!("each of {} sandboxes", fewer * 10), format!("of {fewer}"));
         let started = format!("`{backend}`: `create` and a command, for {work}");
         compare(&started, many[0], (&baseline, few[0]), GROWTH);
-        compare_in(megabytes, &format!("`{backend}`: memory for {work}"), many[1], (&baseline, few[1]), GROWTH);
+        compare_in(
+            megabytes,
+            &format!("`{backend}`: memory for {work}"),
+            many[1],
+            (&baseline, few[1]),
+            GROWTH,
+        );
     }
 }
