@@ -18,6 +18,7 @@ mod mounts;
 mod network;
 mod ops;
 pub mod program;
+mod root;
 mod sandbox;
 mod secrets;
 mod served;

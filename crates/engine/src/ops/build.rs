@@ -9,11 +9,11 @@ use marcot_api::{
 use marcot_image::Image;
 use marcot_store::{Batch, Editor, Entry, Hash, Kind, Meta, NewNode, NodeId, Time, TreeId};
 
-use super::create::root_of;
 use super::describe::{guest_path, new_facts, tree_path};
 use crate::Engine;
 use crate::graft::{below, ids, named_tree, parents};
 use crate::io::Events;
+use crate::root::root_of;
 
 /// A file or a directory that is to be copied.
 struct Source {

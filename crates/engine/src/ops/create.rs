@@ -1,19 +1,17 @@
-//! Makes sandboxes, from images and from nodes.
+//! Plans new sandboxes, from images and from nodes. `raise` carries the plans out.
 
 use marcot_api::{
-    Backend, Code, Create, Error, Fork, History, ImageConfig, LifecycleKind, MakeDir, NodeFacts, NodeKind,
-    OnIdle, Options, Place, Remove, Request, Result, SandboxInfo, Sandboxes, State, Timestamp,
+    Backend, Code, Create, Error, Fork, History, ImageConfig, OnIdle, Options, Remove, Result, SandboxInfo,
+    Sandboxes, State,
 };
-use marcot_image::Image;
 use marcot_secrets::Resolved;
-use marcot_store::{Batch, Editor, Hash, Meta, NewNode, Node, NodeId, SandboxRow, TreeId, check_name};
-use tokio::task::JoinSet;
+use marcot_store::{Batch, Hash, Node, NodeId, TreeId, check_name};
 
-use super::describe::{new_facts, require_runnable};
+use super::describe::require_runnable;
 use crate::io::{Events, Io};
 use crate::link::Tether;
-use crate::logbook::Logbook;
-use crate::sandbox::{Layer, Lock, Record, Sandbox};
+use crate::root::{root, root_of, with_dirs};
+use crate::sandbox::{Layer, Record, Sandbox};
 use crate::wire::{Order, typed};
 use crate::{Engine, mounts, random_hex, short, spec};
 
@@ -22,21 +20,21 @@ const MAX_FORKS: u32 = 1000;
 /// All that is needed to make sandboxes but their names.
 #[derive(Clone)]
 pub(super) struct Plan {
-    seed: Seed,
-    secrets: Vec<Resolved>,
-    options: Options,
-    image_name: String,
-    config: ImageConfig,
-    image: Hash,
-    image_tree: TreeId,
-    assets: Option<TreeId>,
+    pub seed: Seed,
+    pub secrets: Vec<Resolved>,
+    pub options: Options,
+    pub image_name: String,
+    pub config: ImageConfig,
+    pub image: Hash,
+    pub image_tree: TreeId,
+    pub assets: Option<TreeId>,
     /// Keeps all of the above from being collected, and holds what is new of it.
-    batch: Batch,
-    hold: Option<String>,
+    pub batch: Batch,
+    pub hold: Option<String>,
 }
 
 #[derive(Clone)]
-enum Seed {
+pub(super) enum Seed {
     /// Each sandbox gets a first node with these files.
     Tree(TreeId),
     Node {
@@ -69,47 +67,7 @@ impl Plan {
     }
 }
 
-/// `tree`, with those of `dirs` that it lacks.
-fn with_dirs<'a>(batch: &Batch, tree: TreeId, dirs: impl IntoIterator<Item = &'a str>) -> Result<TreeId> {
-    let mut editor = Editor::new(batch, Some(tree))?;
-    for dir in dirs {
-        let path = editor.resolve(dir.as_bytes(), true)?;
-        let ends = (1..=path.len()).filter(|end| path.get(*end).is_none_or(|byte| *byte == b'/'));
-        for prefix in ends.map(|end| &path[..end]) {
-            match editor.get(prefix)? {
-                None => editor.dir(
-                    prefix,
-                    Meta { mode: if prefix == b"tmp" { 0o1777 } else { 0o755 }, ..Meta::default() },
-                )?,
-                Some(entry) if entry.is_dir() => {}
-                Some(_) => {
-                    let prefix = String::from_utf8_lossy(prefix);
-                    return Err(Error::invalid(format!(
-                        "cannot make the directory {dir}: /{prefix} is a file in the image"
-                    )));
-                }
-            }
-        }
-    }
-    editor.finish()
-}
-
-/// An image's tree as guests get it: with places for the mounts, and with its working directory.
-fn root(batch: &Batch, image: &Image) -> Result<TreeId> {
-    let mut editor = Editor::new(batch, Some(image.tree))?;
-    for name in ["proc", "sys", "dev", "run"] {
-        if editor.get(name.as_bytes())?.is_none_or(|entry| !entry.is_dir()) {
-            editor.dir(name.as_bytes(), Meta { mode: 0o755, ..Meta::default() })?;
-        }
-    }
-    with_dirs(batch, editor.finish()?, ["/etc", "/tmp"].into_iter().chain(image.config.workdir.as_deref()))
-}
-
-pub(crate) fn root_of(batch: &Batch, image: Hash) -> Result<(Image, TreeId)> {
-    let image = Image::load(batch, image)?;
-    root(batch, &image).map(|tree| (image, tree))
-}
-
+/// Also makes the remote mean the same from any directory.
 pub(super) fn with_default_backend(mut options: Options) -> Result<Options> {
     options.remote = options.remote.as_deref().map(super::remotes::anchored).transpose()?;
     if let (None, Some(name)) =
@@ -344,156 +302,5 @@ impl Engine {
             batch,
             hold: None,
         })
-    }
-
-    /// Starts one sandbox for each name: all of them, or none.
-    pub(super) async fn raise(
-        &self,
-        plan: &Plan,
-        names: Vec<String>,
-        events: &Events,
-    ) -> Result<Vec<Tether>> {
-        if let (Some(reason), None, None | Some(Backend::Vm)) =
-            (spec::against_memory(&plan.options), plan.options.history, plan.options.backend)
-        {
-            events.notice(format!("this sandbox keeps file history only: {reason}"));
-        }
-        self.authorize(&plan.options)?;
-        let mut waiting = self.enrol(plan, names)?.into_iter().enumerate();
-        let at_once = if waiting.len() == 1 {
-            1
-        } else {
-            std::thread::available_parallelism().map_or(2, |cores| 2 * cores.get())
-        };
-        let (mut booting, mut tethers, mut failure) = (JoinSet::new(), Vec::new(), None);
-        loop {
-            while booting.len() < at_once
-                && failure.is_none()
-                && let Some((place, (sandbox, lock))) = waiting.next()
-            {
-                let (engine, events, secrets) = (self.clone(), events.clone(), plan.secrets.clone());
-                let is_fork = matches!(plan.seed, Seed::Node { .. });
-                let workdir = plan.options.workdir.clone().filter(|_| is_fork);
-                booting.spawn(async move {
-                    (place, engine.raise_one(sandbox, lock, secrets, workdir, &events).await)
-                });
-            }
-            match booting.join_next().await.transpose().map_err(Error::internal)? {
-                Some((place, Ok(tether))) => tethers.push((place, tether)),
-                Some((_, Err(error))) => drop(failure.get_or_insert(error)),
-                None => break,
-            }
-        }
-        tethers.sort_by_key(|(place, _)| *place);
-        let tethers = tethers.into_iter().map(|(_, tether)| tether);
-        let Some(failure) = failure else { return Ok(tethers.collect()) };
-        for (_, (sandbox, lock)) in waiting {
-            self.erase(&sandbox, &lock, false)?;
-        }
-        tethers.map(Tether::discard).collect::<JoinSet<_>>().join_all().await;
-        Err(failure)
-    }
-
-    async fn raise_one(
-        &self,
-        sandbox: Sandbox,
-        lock: Lock,
-        secrets: Vec<Resolved>,
-        workdir: Option<String>,
-        events: &Events,
-    ) -> Result<Tether> {
-        let (name, tree) =
-            (sandbox.name.clone(), self.store()?.read(|catalog| catalog.node(sandbox.head))?.tree);
-        let tether = self.boot(sandbox, lock, secrets, events).await?;
-        if let Some(dir) = workdir
-            && self.store()?.lookup(tree, &self.store()?.resolve(tree, dir.as_bytes(), true)?)?.is_none()
-        {
-            let at = Place { sandbox: name.clone(), path: dir.into(), user: Some("0".into()) };
-            let request = Request::MakeDir(MakeDir { at, mode: None, parents: true });
-            self.order(&name, Order::Api(request), Io::step(events)).await?;
-        }
-        Ok(tether)
-    }
-
-    /// Records the sandboxes as starting, in one transaction. They are disposable until they are kept, so
-    /// whatever dies from here on leaves no name taken.
-    fn enrol(&self, plan: &Plan, names: Vec<String>) -> Result<Vec<(Sandbox, Lock)>> {
-        let (backend, history) = spec::settle(&plan.options)?;
-        plan.options
-            .network
-            .iter()
-            .filter(|name| *name != crate::network::NONE)
-            .try_for_each(|name| self.network_dir(name).map(drop))?;
-        let mut places = Vec::new();
-        let enrolled = (|| {
-            while places.len() < names.len() {
-                let id = random_hex::<8>();
-                places.extend(self.dir(&id).try_lock()?.map(|lock| (id, lock)));
-            }
-            if let Some(hold) = &plan.hold {
-                places.iter().try_for_each(|(id, _)| self.put_under(hold, &self.dir(id)))?;
-            }
-            plan.batch.commit(|catalog| {
-                let mut sandboxes = Vec::new();
-                for (name, (id, _)) in names.into_iter().zip(&places) {
-                    let (base, layer) = match plan.seed {
-                        Seed::Node { id, live } => (id, if live { Layer::Machine } else { Layer::None }),
-                        Seed::Tree(tree) => {
-                            let facts = NodeFacts {
-                                message: Some(plan.image_name.clone()),
-                                ..new_facts(NodeKind::Base, &name)
-                            };
-                            let node = NewNode {
-                                parents: Vec::new(),
-                                tree,
-                                image: plan.image,
-                                machine: None,
-                                sandbox: id.clone(),
-                                facts,
-                            };
-                            (catalog.add_node(node)?.id, Layer::None)
-                        }
-                    };
-                    let record = Record {
-                        image: plan.image_name.clone(),
-                        image_tree: plan.image_tree,
-                        assets: plan.assets,
-                        config: plan.config.clone(),
-                        backend,
-                        history,
-                        options: Options {
-                            backend: Some(backend),
-                            secret_values: Default::default(),
-                            ..spec::overlay(Options::default(), plan.options.clone())
-                        },
-                        machine_id: random_hex::<16>(),
-                        created: Timestamp::now(),
-                        state: State::Starting,
-                        since: Timestamp::now(),
-                        expires: None,
-                        reason: None,
-                        pid: None,
-                        disposable: true,
-                        layer,
-                        main: None,
-                        exit_code: None,
-                        quarantine: None,
-                    };
-                    let row = SandboxRow { id: id.clone(), name, base, head: base, record: record.encode()? };
-                    catalog.add_sandbox(&row)?;
-                    let sandbox =
-                        Sandbox { dir: self.dir(id), id: row.id, name: row.name, base, head: base, record };
-                    sandbox.pin_image(catalog)?;
-                    sandboxes.push(sandbox);
-                }
-                self.admit(catalog, &sandboxes.iter().collect::<Vec<_>>()).map(|()| sandboxes)
-            })
-        })();
-        let sandboxes =
-            enrolled.inspect_err(|_| places.iter().for_each(|(id, lock)| drop(self.dir(id).remove(lock))))?;
-        sandboxes
-            .iter()
-            .for_each(|sandbox| Logbook::new(sandbox).event(LifecycleKind::Created, &plan.image_name));
-        Ok(sandboxes.into_iter().zip(places).map(|(sandbox, (_, lock))| (sandbox, lock)).collect())
     }
 }

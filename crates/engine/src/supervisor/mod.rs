@@ -4,6 +4,7 @@ mod clients;
 mod connect;
 mod contacts;
 mod doze;
+mod edits;
 mod ending;
 mod exec;
 mod files;

@@ -5,20 +5,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use marcot_api::{
-    Backend, Checkout, Code, Contact, EgressKind, EgressVerdict, Error, Guard, History, LifecycleKind, Merge,
-    Moved, NodeKind, Processes, Redo, Restore, Result, Revert, Signal, Undo,
+    Backend, Checkout, Code, Contact, EgressKind, EgressVerdict, Error, Guard, History, LifecycleKind, Moved,
+    NodeKind, Processes, Redo, Result, Signal, Undo,
 };
 use marcot_backend::Start;
-use marcot_store::{Batch, Node, NodeId, Store, TreeId};
+use marcot_store::{Node, NodeId, Store, TreeId};
 use tokio::sync::MutexGuard;
 
 use super::Supervisor;
 use super::ending::Ending;
 use super::guest::Origin;
-use super::timeline::{Depth, Note, SEEN, Timeline};
+use super::timeline::{Depth, Note, Timeline};
 use super::undo::{self, Step};
 use crate::io::Events;
-use crate::ops::describe::tree_path;
 use crate::sandbox::{Layer, Record};
 use crate::short;
 
@@ -28,7 +27,7 @@ pub(super) fn no_machine(node: &Node) -> Error {
 }
 
 /// A node and its first parents, each with its own first parent.
-fn lineage(store: &Store, from: Node) -> impl Iterator<Item = Result<(Node, Node)>> {
+pub(super) fn lineage(store: &Store, from: Node) -> impl Iterator<Item = Result<(Node, Node)>> {
     let mut next = Some(from);
     std::iter::from_fn(move || {
         let node = next.take()?;
@@ -62,6 +61,15 @@ struct Departure<'a> {
     abandoned: bool,
 }
 
+/// Where a move goes.
+struct Way<'a> {
+    target: &'a Node,
+    processes: Processes,
+    /// The redo stack from then on.
+    redo: Vec<NodeId>,
+    passed: Vec<Node>,
+}
+
 impl Supervisor {
     pub(super) async fn begin(&self, guard: &Guard) -> Result<MutexGuard<'_, Timeline>> {
         self.usable()?;
@@ -77,7 +85,7 @@ impl Supervisor {
             .hint("wait for it, or use --force"));
         }
         if let Some(expected) = &guard.if_head
-            && self.node(expected)?.id != timeline.head.id
+            && self.engine.node(expected)?.id != timeline.head.id
         {
             let head = short(timeline.head.id);
             return Err(Error::new(Code::Conflict, format!("the head of {name} is {head}, not {expected}"))
@@ -107,10 +115,6 @@ impl Supervisor {
         };
         let changed = self.store().differs(known.tree, timeline.head.tree)?;
         Ok(Departure { back: if changed { timeline.head.id } else { known.id }, timeline, known, abandoned })
-    }
-
-    fn node(&self, reference: &str) -> Result<Node> {
-        self.store().read(|catalog| catalog.node(catalog.resolve(reference)?))
     }
 
     fn redo_stack(&self) -> Result<Vec<NodeId>> {
@@ -177,7 +181,7 @@ impl Supervisor {
     }
 
     pub(super) async fn checkout(self: &Arc<Self>, request: Checkout, events: &Events) -> Result<Moved> {
-        let target = self.node(&request.reference)?;
+        let target = self.engine.node(&request.reference)?;
         let departure = self.depart(&request.guard, request.processes, events).await?;
         let way = Way { target: &target, processes: request.processes, redo: Vec::new(), passed: Vec::new() };
         self.travel(departure, way, events).await
@@ -196,7 +200,7 @@ impl Supervisor {
         self.engine.require_free(target)?;
         let lease = self.store().begin()?;
         let image = (target.image != timeline.head.image)
-            .then(|| crate::ops::create::root_of(&lease, target.image))
+            .then(|| crate::root::root_of(&lease, target.image))
             .transpose()?;
         let live = processes == Processes::Restore && !self.visiting;
         let is_origin = target.facts.kind == NodeKind::Base || target.id == sandbox.base;
@@ -308,94 +312,4 @@ impl Supervisor {
         let Record { backend, image_tree: image, .. } = self.sandbox().record;
         Ok(backend == Backend::Vm || in_place > cost(image, to)?)
     }
-
-    pub(super) async fn restore(&self, request: Restore) -> Result<Moved> {
-        let source = self.node(&request.source)?;
-        self.engine.require_free(&source)?;
-        let paths: Vec<_> =
-            request.paths.iter().map(|path| tree_path(&self.sandbox().absolute(&path.0))).collect();
-        if paths.is_empty() {
-            return Err(
-                Error::invalid("no path to restore").hint("name paths after `--`, or use `marcot checkout`")
-            );
-        }
-        let names: Vec<_> = request.paths.iter().map(ToString::to_string).collect();
-        let message = format!("restore {} from {}", names.join(" "), short(source.id));
-        self.edit(&request.guard, message, None, move |batch, head| {
-            batch.restore(head.tree, source.tree, &paths)
-        })
-        .await
-    }
-
-    pub(super) async fn revert(&self, request: Revert) -> Result<Moved> {
-        let Some((node, parent)) =
-            lineage(self.store(), self.node(&request.reference)?).next().transpose()?
-        else {
-            return Err(Error::invalid(format!(
-                "{} has no parent, so it changed nothing",
-                request.reference
-            )));
-        };
-        let message = format!("revert {}", short(node.id));
-        self.edit(&request.guard, message, None, move |batch, head| {
-            batch.merge(node.tree, head.tree, parent.tree)
-        })
-        .await
-    }
-
-    pub(super) async fn merge(&self, request: Merge) -> Result<Moved> {
-        let theirs = self.node(&request.reference)?;
-        self.engine.require_free(&theirs)?;
-        let (message, merged, image) =
-            (format!("merge {}", request.reference), theirs.id, self.sandbox().record.image_tree);
-        self.edit(&request.guard, message, Some(merged), move |batch, head| {
-            let base = match batch.read(|catalog| catalog.merge_base(head.id, theirs.id))? {
-                Some(base) => batch.read(|catalog| catalog.node(base))?.tree,
-                None if head.image == theirs.image => image,
-                None => {
-                    return Err(Error::new(
-                        Code::Conflict,
-                        format!("{} shares no history and no image", request.reference),
-                    )
-                    .hint("`marcot restore --source` takes single paths from any node"));
-                }
-            };
-            batch.merge(base, head.tree, theirs.tree)
-        })
-        .await
-    }
-
-    /// Works out a tree from the head's, and makes it a new node. Processes are left alone.
-    async fn edit(
-        &self,
-        guard: &Guard,
-        message: String,
-        merged: Option<NodeId>,
-        derive: impl FnOnce(&Batch, &Node) -> Result<TreeId> + Send + 'static,
-    ) -> Result<Moved> {
-        let mut timeline = self.begin(guard).await?;
-        self.catch_up(&mut timeline, false).await?;
-        let (previous, id) = (timeline.head.clone(), self.sandbox().id.clone());
-        let (head, seen) = (previous.clone(), timeline.seen);
-        let derived = self.engine.blocking(move |engine| {
-            let batch = engine.store()?.begin()?;
-            let tree = derive(&batch, &head)?;
-            batch.commit(|catalog| catalog.pin(&id, SEEN, &[seen.0, tree.0])).map(|()| tree)
-        });
-        let tree = derived.await?;
-        self.rewrite(&mut timeline, tree).await?;
-        let merged = merged.filter(|merged| *merged != previous.id);
-        self.record(&mut timeline, Note { message: Some(message), merged, ..Note::of(NodeKind::Edit) })
-            .await?;
-        let (head, files) = (timeline.head.id.to_string(), timeline.head.facts.files);
-        Ok(Moved { head, previous: previous.id.to_string(), passed: Vec::new(), files })
-    }
-}
-
-struct Way<'a> {
-    target: &'a Node,
-    processes: Processes,
-    /// The redo stack from then on.
-    redo: Vec<NodeId>,
-    passed: Vec<Node>,
 }
