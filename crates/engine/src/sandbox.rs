@@ -249,6 +249,11 @@ impl Engine {
         finding::observe(self, sandbox)
     }
 
+    /// What has become of a sandbox, even if another has its name now.
+    pub(crate) fn refresh(&self, sandbox: &Sandbox) -> Result<Option<Sandbox>> {
+        self.stored(&sandbox.id)?.map_or(Ok(None), |stored| self.observe(stored))
+    }
+
     pub(crate) fn lookup(&self, name: &str) -> Result<Option<Sandbox>> {
         let row = self.store()?.read(|catalog| catalog.sandbox(name))?;
         row.map_or(Ok(None), |row| self.observe(self.decode(row)?))

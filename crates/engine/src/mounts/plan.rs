@@ -1,7 +1,7 @@
 //! From a sandbox's options to the one ordered plan that both backends carry out. It is made anew for each
 //! start, since the host's directories may have changed.
 
-use std::io::{self};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use marcot_api::{ASSETS_DIR, Code, Error, MountSource, Options, Result};

@@ -266,7 +266,7 @@ impl Engine {
         let (given, new_assets) = (options.secret_values.clone(), options.assets.clone());
         let options = with_default_backend(spec::overlay(base, options))?;
         // No inherited source is read for a caller who may not have it.
-        self.authorize(&options)?;
+        self.admit_options(&options)?;
         let secrets = self.resolve_secrets(&options, &given, sandbox.as_ref(), events).await?;
         sandbox.iter().try_for_each(|_| mounts::check_fork(&options))?;
         let mut live = node.machine.is_some() && !files && !stopped;

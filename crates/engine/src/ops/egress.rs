@@ -45,8 +45,7 @@ impl Engine {
                 return Ok(());
             }
             tokio::time::sleep(POLL).await;
-            let now = self.stored(&sandbox.id)?.map_or(Ok(None), |stored| self.observe(stored))?;
-            is_live = now.is_some_and(|it| lifecycle::is_live(it.record.state));
+            is_live = self.refresh(&sandbox)?.is_some_and(|it| lifecycle::is_live(it.record.state));
             entries = log.read();
         }
     }

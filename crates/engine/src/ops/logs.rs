@@ -26,7 +26,7 @@ impl Happenings {
     }
 
     fn read(&mut self, engine: &Engine) -> Result<Vec<LifecycleEvent>> {
-        let now = engine.stored(&self.sandbox.id)?.map_or(Ok(None), |stored| engine.observe(stored))?;
+        let now = engine.refresh(&self.sandbox)?;
         self.exists = now.is_some();
         self.sandbox = now.unwrap_or_else(|| self.sandbox.clone());
         let mut events = self.tail.read();

@@ -79,7 +79,7 @@ impl Engine {
         {
             events.notice(format!("this sandbox keeps file history only: {reason}"));
         }
-        self.authorize(&plan.options)?;
+        self.admit_options(&plan.options)?;
         let mut waiting = self.enrol(plan, names)?.into_iter().enumerate();
         let at_once = if waiting.len() == 1 {
             1

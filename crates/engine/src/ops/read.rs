@@ -10,6 +10,7 @@ use marcot_store::{Entry, Kind, Node, Special};
 
 use super::describe::{MAX_ENTRIES, changes, guest_path, parent_tree, timestamp, tree_path};
 use crate::Engine;
+use crate::graft::below;
 use crate::io::Events;
 
 fn file_info(path: &[u8], entry: &Entry) -> FileInfo {
@@ -109,11 +110,8 @@ impl Engine {
             }
             entries.extend((depth >= first).then(|| file_info(&path, &entry)));
             if depth < request.depth.unwrap_or(1) {
-                let below = |name: &[u8]| {
-                    if path.is_empty() { name.to_vec() } else { [&path[..], b"/", name].concat() }
-                };
                 let children = self.store()?.children(&entry)?.into_iter().rev();
-                pending.extend(children.map(|(name, child)| (below(&name), child, depth + 1)));
+                pending.extend(children.map(|(name, child)| (below(&path, &name), child, depth + 1)));
             }
         }
         Ok(FileList { entries, truncated: false })

@@ -5,9 +5,7 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use marcot_api::{Code, Error, Options, Request, Result, SecretHost, SecretSource};
-
-use crate::Engine;
+use marcot_api::{Code, Error, Result, SecretHost, SecretSource};
 
 /// Something of the host that a restricted client may use. It reads and prints as for `marcot serve --grant`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -117,18 +115,6 @@ impl Grants {
         let grant = marcot_api::shell_words(&[grant.to_string()]);
         Err(Error::new(Code::PermissionDenied, format!("this server does not grant {what}"))
             .hint(format!("its operator can allow that with `marcot serve --grant {grant}`")))
-    }
-}
-
-/// For a client that passes requests on to other marcots, which know nothing of its caller.
-impl Engine {
-    pub fn admit_request(&self, request: &Request) -> Result<()> {
-        self.grants.as_ref().map_or(Ok(()), |grants| grants.cover(super::needs::of_request(self, request)?))
-    }
-
-    /// For the settings of a sandbox that the caller is to make or to use.
-    pub fn admit_options(&self, options: &Options) -> Result<()> {
-        self.authorize(options)
     }
 }
 

@@ -29,11 +29,13 @@ impl Engine {
 
     /// As [`Engine::perform`], but within the grants, if there are any.
     pub async fn serve(self, mut request: Request, io: Io) -> Result<Value> {
-        let Some(grants) = &self.grants else { return Box::pin(self.perform(request, io)).await };
+        if self.grants.is_none() {
+            return Box::pin(self.perform(request, io)).await;
+        }
         let runs_command = matches!(request, Request::Run(_) | Request::Exec(_));
         let refused =
             |error: marcot_api::Error| if runs_command { error.started(Started::No) } else { error };
-        needs::of_request(&self, &request).and_then(|needs| grants.cover(needs)).map_err(refused)?;
+        self.admit_request(&request).map_err(refused)?;
         let store = self.store.clone();
         let reply = match Spool::for_request(&self, &mut request)? {
             Some(spool) => Box::pin(spool.perform(self, request, io)).await,
@@ -43,8 +45,15 @@ impl Engine {
         reply
     }
 
-    /// For the settings that a new sandbox ends up with, inherited ones and defaults included.
-    pub(crate) fn authorize(&self, options: &Options) -> Result<()> {
+    /// Fails unless the grants cover a request. A client that passes requests on to other marcots asks this
+    /// itself, since those know nothing of its caller.
+    pub fn admit_request(&self, request: &Request) -> Result<()> {
+        self.grants.as_ref().map_or(Ok(()), |grants| grants.cover(needs::of_request(self, request)?))
+    }
+
+    /// The same for the settings of a sandbox that the caller is to make or to use, inherited ones and defaults
+    /// included.
+    pub fn admit_options(&self, options: &Options) -> Result<()> {
         self.grants.as_ref().map_or(Ok(()), |grants| grants.cover(needs::of_options(options)?))
     }
 

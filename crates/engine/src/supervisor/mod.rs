@@ -58,7 +58,7 @@ use crate::sandbox::{Lock, Record, Sandbox};
 struct Supervisor {
     engine: Engine,
     host: Host,
-    /// As it is in the catalog.
+    /// It can be ahead of the catalog.
     sandbox: Mutex<Sandbox>,
     /// Until the sandbox has ended.
     lock: Mutex<Option<Lock>>,

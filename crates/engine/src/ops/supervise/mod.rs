@@ -172,10 +172,7 @@ impl Care<'_> {
 
     /// Tells whether the sandbox has changed state since the last look, unless it is gone.
     fn look(&mut self) -> Result<Option<bool>> {
-        let stored = self.engine.stored(&self.sandbox.id)?;
-        let Some(now) = stored.map(|it| self.engine.observe(it)).transpose()?.flatten() else {
-            return Ok(None);
-        };
+        let Some(now) = self.engine.refresh(&self.sandbox)? else { return Ok(None) };
         now.require_free()?;
         let (before, now) = (std::mem::replace(&mut self.sandbox, now).record, &self.sandbox.record);
         Ok(Some((before.state, before.since) != (now.state, now.since)))
