@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use marcot_api::{
-    Bisect, Bisected, Code, Command, Delivery, Error, Exec, ExecResult, History, Merge, OnIdle, Options,
-    Request, Result, Size, Span, Tournament, TournamentResult, Trial,
+    Bisect, Bisected, Code, Command, Delivery, Error, Exec, ExecResult, History, Merge, OnExpiry, OnIdle,
+    Options, Request, Result, Size, Span, Tournament, TournamentResult, Trial,
 };
 use marcot_store::Node;
 use tokio::sync::Semaphore;
@@ -34,6 +34,21 @@ fn passes(result: &ExecResult) -> bool {
     result.exit_code == Some(0)
 }
 
+/// What a throw-away fork does not inherit: time limits, and what would need a history that it may not keep.
+fn fork_options(history: Option<History>) -> Options {
+    let never = Some(Span::default());
+    Options {
+        history,
+        guest_history: Some(false),
+        idle_timeout: never,
+        max_duration: never,
+        ttl: never,
+        on_idle: Some(OnIdle::Stop),
+        on_expiry: Some(OnExpiry::Stop),
+        ..Options::default()
+    }
+}
+
 impl Engine {
     /// Runs a script in a fork, which is gone afterwards. If `keep`, its nodes go to the parent's sandbox.
     async fn try_out(
@@ -51,16 +66,7 @@ impl Engine {
             }
             _ => None,
         };
-        let (never, guest_history) = (Some(Span::default()), Some(false));
-        let options = Options {
-            history,
-            guest_history,
-            idle_timeout: never,
-            max_duration: never,
-            on_idle: Some(OnIdle::Stop),
-            ..Options::default()
-        };
-        let plan = self.plan_from_node(parent, options, false, events).await?;
+        let plan = self.plan_from_node(parent, fork_options(history), false, events).await?;
         let name = format!("trial-{}", random_hex::<4>());
         let tether = self
             .raise(&plan, vec![name.clone()], events)
@@ -272,6 +278,16 @@ impl Search {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::spec;
+
+    #[test]
+    fn a_sandbox_that_is_suspended_at_expiry_can_be_tested_without_history() {
+        let parent =
+            Options { ttl: Some(DEFAULT_TIMEOUT), on_expiry: Some(OnExpiry::Suspend), ..Options::default() };
+        let fork = spec::overlay(parent, fork_options(Some(History::Off)));
+        assert_eq!(spec::settle(&fork).unwrap().1, History::Off);
+        assert!(fork.ttl.unwrap().0.is_zero());
+    }
 
     /// Newest first: `x` fails, `.` passes, `s` is skipped.
     fn search(history: &str) -> (Option<(usize, usize)>, usize) {
