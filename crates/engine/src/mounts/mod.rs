@@ -16,8 +16,6 @@ use crate::{Engine, spec};
 
 /// In the guest, marcot's own are these and all below them.
 const RESERVED: [&str; 4] = ["/proc", "/sys", "/dev", "/run/marcot"];
-/// The part of the home that may be mounted.
-const WORKTREES: &str = "worktrees";
 
 /// The mounts of options that have been checked.
 pub(crate) fn of(options: &Options) -> impl Iterator<Item = Mount> {
@@ -172,8 +170,7 @@ impl Engine {
         let home = fs_err::canonicalize(&self.home.root)?;
         let problem = if ["/proc", "/sys", "/dev"].iter().any(|kernel| dir.starts_with(kernel)) {
             "belongs to the host's kernel".into()
-        } else if home.starts_with(dir) || (dir.starts_with(&home) && !dir.starts_with(home.join(WORKTREES)))
-        {
+        } else if home.starts_with(dir) || dir.starts_with(&home) {
             format!("overlaps marcot's own files in {}", home.display())
         } else {
             return Ok(());
