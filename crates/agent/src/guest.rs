@@ -40,16 +40,14 @@ static GUEST: OnceLock<Guest> = OnceLock::new();
 
 pub fn open(confined: bool) -> Outcome<()> {
     let proc = open_dir(rustix::fs::CWD, "/proc").context("/proc")?;
-    GUEST.get_or_init({
-        let guest = Guest {
-            confined,
-            proc_device: rustix::fs::fstat(&proc).context("/proc")?.st_dev,
-            proc,
-            pts: open_dir(rustix::fs::CWD, "/dev/pts").context("/dev/pts")?,
-            null: File::open("/dev/null").context("/dev/null")?.into(),
-        };
-        || guest
-    });
+    let guest = Guest {
+        confined,
+        proc_device: rustix::fs::fstat(&proc).context("/proc")?.st_dev,
+        proc,
+        pts: open_dir(rustix::fs::CWD, "/dev/pts").context("/dev/pts")?,
+        null: File::open("/dev/null").context("/dev/null")?.into(),
+    };
+    GUEST.get_or_init(|| guest);
     Ok(())
 }
 

@@ -8,6 +8,7 @@ mod channel;
 mod failure;
 mod file;
 mod guest;
+mod hooks;
 mod init;
 mod job;
 mod mounts;

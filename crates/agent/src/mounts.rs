@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 use std::fs::{self, File};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::OpenOptionsExt;
 
 use marcot_protocol::attach::{Attachment, STAGE, STAGE_TAG, Source};
@@ -10,7 +10,7 @@ use marcot_protocol::{Cause, Failure, Outcome, Setup, Tmpfs};
 use rustix::fs::{AtFlags, Gid, OFlags, Uid};
 use rustix::mount::{MountFlags, UnmountFlags, mount, mount_bind_recursive, mount_remount, unmount};
 
-use crate::failure::{Context, checked, tolerate};
+use crate::failure::{Context, tolerate};
 use crate::guest::guest;
 use crate::{paths, vm};
 
@@ -115,12 +115,10 @@ impl Mounts {
         Ok(())
     }
 
-    /// Writes the disks out, and empties their journals. They take no more writes.
+    /// Seals every disk, even after one has failed.
     pub fn seal(&self) -> Outcome<()> {
-        // SAFETY: this request ignores its argument.
-        let freeze = |root: &OwnedFd| checked(unsafe { libc::ioctl(root.as_raw_fd(), vm::FIFREEZE, 0) });
-        let sealed: Vec<_> = self.writable.borrow().iter().map(freeze).collect();
-        sealed.into_iter().try_for_each(|outcome| outcome.map(drop)).context("syncing a volume")
+        let sealed: Vec<_> = self.writable.borrow().iter().map(vm::seal).collect();
+        sealed.into_iter().collect::<std::io::Result<()>>().context("syncing a volume")
     }
 }
 

@@ -118,7 +118,7 @@ fn certificates(path: &str) -> String {
 fn directory(path: &str) -> io::Result<OwnedFd> {
     let flags = OFlags::PATH | OFlags::DIRECTORY;
     let mut dir = paths::resolve(rustix::fs::CWD, b"/run", flags, ResolveFlags::NO_SYMLINKS)?.0;
-    if rustix::fs::fstatfs(&dir)?.f_type != rustix::fs::FsWord::from(0x0102_1994) {
+    if rustix::fs::fstatfs(&dir)?.f_type != libc::TMPFS_MAGIC {
         return Err(io::Error::other("/run is no tmpfs"));
     }
     for name in path.split('/').skip(2) {

@@ -8,11 +8,11 @@ use marcot_protocol::{Cause, Failure, Outcome, Request, Setup};
 use crate::channel::Channel;
 use crate::failure::{Context, tolerate};
 use crate::job::Jobs;
-use crate::setup::{self, Identity};
+use crate::setup::Identity;
 use crate::tasks::blocking;
 use crate::vm::Machine;
 use crate::workloads::Workloads;
-use crate::{calls, file, secrets, sockets};
+use crate::{calls, file, hooks, secrets, sockets};
 
 struct Server {
     machine: Option<&'static Machine>,
@@ -118,7 +118,7 @@ impl Server {
         self.workloads.limit_pids(setup.pids)?;
         if setup.restored {
             self.workloads.thaw().await;
-            setup::run_hooks(self.jobs, setup).await;
+            hooks::run(self.jobs, setup).await;
         }
         Ok(())
     }

@@ -3,21 +3,14 @@
 use std::cell::RefCell;
 use std::fs::File;
 use std::io::{self, Write};
-use std::time::Duration;
 
-use marcot_protocol::job::{Exit, Spawn};
-use marcot_protocol::{ByteString, Outcome, Setup};
+use marcot_protocol::{Outcome, Setup};
 use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, ResolveFlags};
-use tokio::time::Instant;
 
 use crate::failure::{Context, log, tolerate};
-use crate::job::{DEFAULT_PATH, Jobs};
 use crate::mounts::Mounts;
-use crate::paths::{self, shown};
+use crate::paths;
 
-const HOOKS: &str = "/etc/marcot/after-restore.d";
-/// For all hooks together.
-const HOOK_PATIENCE: Duration = Duration::from_secs(10);
 const HOSTS: &str = "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n";
 const HOSTS_LIMIT: u64 = 16 << 20;
 
@@ -110,37 +103,6 @@ fn replace(etc: &File, name: &str, content: &str) -> io::Result<()> {
     let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
     File::from(rustix::fs::openat(etc, name, flags, Mode::from_raw_mode(0o644))?)
         .write_all(content.as_bytes())
-}
-
-/// Runs the executables that want to know of a restore. The workloads run by then, so a hook can talk to them.
-pub async fn run_hooks(jobs: &Jobs, setup: &Setup) {
-    let Ok(dir) = paths::open(HOOKS.as_bytes(), OFlags::RDONLY | OFlags::DIRECTORY) else { return };
-    let deadline = Instant::now() + HOOK_PATIENCE;
-    for (index, name) in paths::names(&dir).unwrap_or_default().into_iter().enumerate() {
-        let is_program =
-            |stat: rustix::fs::Stat| paths::file_type(&stat).is_file() && stat.st_mode & 0o111 != 0;
-        if !rustix::fs::statat(&dir, &name[..], AtFlags::empty()).is_ok_and(is_program) {
-            continue;
-        }
-        let path = paths::join(HOOKS.as_bytes(), &name);
-        let spawn = Spawn {
-            id: format!("hook {index} at {deadline:?}"),
-            argv: vec![ByteString::from(&path[..])],
-            env: vec![
-                ("PATH".into(), ByteString::from(DEFAULT_PATH)),
-                ("HOSTNAME".into(), ByteString::from(&*setup.hostname)),
-            ],
-            ..Spawn::default()
-        };
-        match jobs.run_on_console(spawn, deadline.saturating_duration_since(Instant::now())).await {
-            Ok(Some(Exit::Code(0))) => {}
-            Ok(Some(exit)) => log(format_args!("{} failed: {exit:?}", shown(&path))),
-            Ok(None) => {
-                return log(format_args!("{} was killed: hooks get {HOOK_PATIENCE:?} in all", shown(&path)));
-            }
-            Err(failure) => log(failure),
-        }
-    }
 }
 
 #[cfg(test)]

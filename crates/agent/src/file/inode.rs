@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, BufRead, Seek, SeekFrom, Write};
+use std::os::fd::AsFd;
 
 use marcot_protocol::Outcome;
 use marcot_protocol::edit::Time;
@@ -72,21 +73,28 @@ pub fn set(path: &[u8], follow: bool, new: &Attributes) -> Outcome<()> {
     // Before the mode, since a change of owner clears the setuid and setgid bits. The largest id is no id.
     let [uid, gid] = [new.uid, new.gid].map(|id| id.filter(|&id| id != u32::MAX));
     if uid.is_some() || gid.is_some() {
-        let (uid, gid) = (uid.map(Uid::from_raw), gid.map(Gid::from_raw));
-        match rustix::fs::chownat(&file, c"", uid, gid, AtFlags::EMPTY_PATH) {
-            Err(Errno::INVAL) => return Err(io::Error::other(UNMAPPED)).context(&what),
-            result => result.context(&what)?,
-        }
+        set_owner(&file, uid.map(Uid::from_raw), gid.map(Gid::from_raw)).context(&what)?;
     }
     if let Some(mode) = new.mode {
         paths::set_mode(&file, mode).context(&what)?;
     }
-    let time = |time: Option<Time>| match time {
-        Some(time) => Timespec { tv_sec: time.seconds, tv_nsec: time.nanos.into() },
-        None => Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT },
-    };
-    let times = Timestamps { last_access: time(new.atime), last_modification: time(new.mtime) };
-    rustix::fs::utimensat(&guest().proc, paths::in_proc(&file), &times, AtFlags::empty()).context(&what)
+    let timespec = |time: Time| Timespec { tv_sec: time.seconds, tv_nsec: time.nanos.into() };
+    set_times(&file, new.atime.map(timespec), new.mtime.map(timespec)).context(&what)
+}
+
+// Like `paths::set_mode`, these work on a descriptor that was opened with `O_PATH` too. `None` changes nothing.
+
+pub fn set_owner(file: impl AsFd, uid: Option<Uid>, gid: Option<Gid>) -> io::Result<()> {
+    match rustix::fs::chownat(file, c"", uid, gid, AtFlags::EMPTY_PATH) {
+        Err(Errno::INVAL) => Err(io::Error::other(UNMAPPED)),
+        result => Ok(result?),
+    }
+}
+
+pub fn set_times(file: impl AsFd, atime: Option<Timespec>, mtime: Option<Timespec>) -> io::Result<()> {
+    let kept = Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT };
+    let times = Timestamps { last_access: atime.unwrap_or(kept), last_modification: mtime.unwrap_or(kept) };
+    Ok(rustix::fs::utimensat(&guest().proc, paths::in_proc(&file), &times, AtFlags::empty())?)
 }
 
 pub fn link(path: &[u8], target: &[u8], hard: bool) -> io::Result<()> {

@@ -7,16 +7,15 @@ use std::os::fd::{AsFd, OwnedFd};
 use marcot_protocol::mux::MAX_DATA;
 use marcot_protocol::{Cause, Failure, Outcome};
 use pollster::block_on;
-use rustix::fs::{AtFlags, FileType, Gid, Mode, OFlags, ResolveFlags, Timespec, Timestamps, UTIME_OMIT, Uid};
+use rustix::fs::{AtFlags, FileType, Gid, Mode, OFlags, ResolveFlags, Timespec, Uid};
 use rustix::io::Errno;
 use tar::EntryType;
 
+use super::inode::{set_owner, set_times};
 use super::staged::{SUCCESSOR, Staged, interim_name};
 use super::upload::Room;
 use crate::failure::Context;
-use crate::guest::guest;
 use crate::paths::{self, shown};
-use crate::users::UNMAPPED;
 use crate::workloads::thawed;
 
 /// For all that describes one entry, which the library holds in memory.
@@ -314,19 +313,12 @@ impl Attributes {
     fn give(&self, file: impl AsFd, has_mode: bool) -> io::Result<()> {
         // First, since a change of owner clears the setuid and setgid bits.
         if let Some((uid, gid)) = self.owner {
-            match rustix::fs::chownat(&file, c"", Some(uid), Some(gid), AtFlags::EMPTY_PATH) {
-                Err(Errno::INVAL) => return Err(io::Error::other(UNMAPPED)),
-                result => result?,
-            }
+            set_owner(&file, Some(uid), Some(gid))?;
         }
         if has_mode {
             paths::set_mode(&file, self.mode)?;
         }
-        let times = Timestamps {
-            last_access: Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT },
-            last_modification: self.mtime,
-        };
-        Ok(rustix::fs::utimensat(&guest().proc, paths::in_proc(&file), &times, AtFlags::empty())?)
+        set_times(&file, None, Some(self.mtime))
     }
 }
 

@@ -17,7 +17,7 @@ use rustix::process::{Resource, Rlimit};
 use rustix::time::{ClockId, Timespec};
 
 use self::layer::Layer;
-pub use self::root::{Disks, FIFREEZE, Root};
+pub use self::root::{Disks, Root, seal};
 use crate::failure::{Context, checked, log, tolerate};
 use crate::workloads::Cgroups;
 

@@ -20,7 +20,7 @@ const WORK: &str = "/writable/work";
 const MERGED: &str = "/merged";
 
 const BLKFLSBUF: libc::Ioctl = libc::_IO(0x12, 97);
-pub const FIFREEZE: libc::Ioctl = libc::_IOWR::<libc::c_int>(b'X' as u32, 119);
+const FIFREEZE: libc::Ioctl = libc::_IOWR::<libc::c_int>(b'X' as u32, 119);
 
 /// Device nodes by serial number.
 pub struct Disks(BTreeMap<String, String>);
@@ -107,14 +107,16 @@ impl Root {
         Ok(root)
     }
 
-    /// Writes everything out and empties the journal. The file system takes no more writes.
     pub fn seal(&self) -> Outcome<()> {
-        // Unlike a read-only remount, this works whatever is still open.
-        // SAFETY: this request ignores its argument.
-        checked(unsafe { libc::ioctl(self.upper.as_raw_fd(), FIFREEZE, 0) })
-            .map(drop)
-            .context("syncing the disk")
+        seal(&self.upper).context("syncing the disk")
     }
+}
+
+/// Writes out the file system that holds `dir`, and empties its journal. It takes no more writes.
+pub fn seal(dir: &OwnedFd) -> io::Result<()> {
+    // Unlike a read-only remount, this works whatever is still open.
+    // SAFETY: this request ignores its argument.
+    checked(unsafe { libc::ioctl(dir.as_raw_fd(), FIFREEZE, 0) }).map(drop)
 }
 
 /// The root shows the upper directory's metadata, so that starts as a copy of the lower root's.
