@@ -62,6 +62,11 @@ pub(crate) fn split_transport(text: &str) -> (&str, Option<Transport>) {
     }
 }
 
+/// What stands at the end of a port or a rule. TCP goes without saying.
+pub(crate) fn transport_suffix(transport: Transport) -> &'static str {
+    if transport == Transport::Udp { "/udp" } else { "" }
+}
+
 /// An address, which may stand in brackets.
 pub(crate) fn parse_ip(text: &str) -> Option<IpAddr> {
     text.strip_prefix('[').and_then(|it| it.strip_suffix(']')).unwrap_or(text).parse().ok()
@@ -92,13 +97,7 @@ impl FromStr for PortSpec {
 
 impl fmt::Display for PortSpec {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "{}:{}{}",
-            self.host,
-            self.guest,
-            if self.transport == Transport::Udp { "/udp" } else { "" }
-        )
+        write!(f, "{}:{}{}", self.host, self.guest, transport_suffix(self.transport))
     }
 }
 

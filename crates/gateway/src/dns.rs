@@ -180,7 +180,7 @@ async fn look_up(shared: &Shared, name: &str, kind: QTYPE) -> (Answer, Option<Eg
     };
     answer.records.iter_mut().for_each(|record| record.ttl = record.ttl.min(LONGEST_TTL));
     let addresses: Vec<_> = answer.records.iter().filter_map(address_in).collect();
-    addresses.iter().for_each(|&address| lock(&shared.dns.memory).learn(address, name));
+    addresses.iter().for_each(|&address| shared.dns.learn(address, name));
     let kind = if let QTYPE::TYPE(kind) = kind { format!("{kind:?}") } else { format!("{kind:?}") };
     let words: Vec<_> = [kind].into_iter().chain(addresses.iter().take(8).map(IpAddr::to_string)).collect();
     entry.verdict = if found.is_some() { EgressVerdict::Failed } else { EgressVerdict::Allowed };

@@ -1,20 +1,16 @@
 //! The handle that a supervisor holds, and what its tasks share.
 
-use std::future::poll_fn;
-use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::OwnedFd;
-use std::pin::Pin;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
-use std::task::Poll;
 
 use marcot_api::{Code, EgressEntry, EgressVerdict, Error, PublishedPort, Result, Traffic, Transport};
-use tokio::task::AbortHandle;
 
 use crate::flow::{Flows, Origin};
 use crate::packet::{Ends, Frame};
 use crate::stack::Stack;
+use crate::task::Task;
 use crate::upstream::Meter;
 use crate::{Config, Link, PortSpec, dns, inbound, link, lock, members, outbound, packet, udp};
 
@@ -38,27 +34,6 @@ struct Tasks {
     link: Option<Task>,
     ports: Vec<inbound::Port>,
     membership: Option<members::Listener>,
-}
-
-/// A task that ends when this is dropped. Its sockets are closed there and then, so a port is free at once.
-pub(crate) struct Task(AbortHandle, Arc<Mutex<Option<Work>>>);
-
-type Work = Pin<Box<dyn Future<Output = ()> + Send>>;
-
-impl Task {
-    pub fn spawn(work: impl Future<Output = ()> + Send + 'static) -> Task {
-        let slot = Arc::new(Mutex::new(Some(Box::pin(work) as Work)));
-        let own = slot.clone();
-        let poll = poll_fn(move |cx| lock(&own).as_mut().map_or(Poll::Ready(()), |it| it.as_mut().poll(cx)));
-        Task(tokio::spawn(poll).abort_handle(), slot)
-    }
-}
-
-impl Drop for Task {
-    fn drop(&mut self) {
-        self.0.abort();
-        drop(self.1.try_lock().map(|mut work| work.take()));
-    }
 }
 
 pub(crate) struct Shared {
@@ -137,7 +112,7 @@ impl Gateway {
 
     /// Lets go of the link, and ends every connection. Ports stay published.
     pub fn detach(&self) {
-        self.shared.flows.all().iter().for_each(|flow| flow.cut());
+        self.hang_up();
         self.shared.dns.stop();
         lock(&self.tasks).link = None;
         lock(&self.shared.stack).detach();
@@ -231,7 +206,7 @@ impl Gateway {
 
     /// As [`Gateway::detach`], but returns the link, with what it has given of its next frame and has yet to take.
     pub fn unplug(&self) -> Option<link::Unplugged> {
-        self.shared.flows.all().iter().for_each(|flow| flow.cut());
+        self.hang_up();
         let wire = lock(&self.shared.stack).wire.take();
         self.detach();
         wire?.unplug()
@@ -299,16 +274,4 @@ impl Shared {
             Err(packet::Malformed) => self.count_malformed(),
         }
     }
-}
-
-/// Says what could not be done with a socket of the host.
-pub(crate) fn cannot_listen(error: io::Error, address: SocketAddr, transport: Transport) -> Error {
-    let (code, hint) = match error.kind() {
-        io::ErrorKind::AddrInUse => (Code::Busy, "choose another port of the host, or 0 for a free one"),
-        io::ErrorKind::PermissionDenied => (Code::PermissionDenied, "choose a port of the host above 1023"),
-        io::ErrorKind::AddrNotAvailable => (Code::InvalidArgument, "name an address that the host has"),
-        _ => return Error::from(error).context(format!("cannot listen on {address}")),
-    };
-    let udp = if transport == Transport::Udp { "/udp" } else { "" };
-    Error::new(code, format!("cannot listen on {address}{udp}: {error}")).hint(hint)
 }

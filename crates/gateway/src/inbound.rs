@@ -7,7 +7,7 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-use marcot_api::{PublishedPort, Result, Transport};
+use marcot_api::{Code, Error, PublishedPort, Result, Transport};
 use marcot_protocol::net::GATEWAY;
 use socket2::{Domain, Socket, Type};
 use tokio::io::AsyncWriteExt;
@@ -15,11 +15,13 @@ use tokio::io::unix::AsyncFd;
 use tokio::net::TcpStream;
 use tokio::sync::watch;
 
+use crate::config::transport_suffix;
 use crate::flow::{Flow, Origin};
-use crate::gateway::{Shared, Task, cannot_listen};
+use crate::gateway::Shared;
 use crate::packet::Ends;
 use crate::relay::relay;
 use crate::stream::GuestStream;
+use crate::task::Task;
 use crate::upstream::{self, Upstream};
 use crate::{PortSpec, lock, register, udp};
 
@@ -90,6 +92,18 @@ pub fn publish(shared: &Arc<Shared>, PortSpec { host, guest, transport }: PortSp
         Ok(Port { published, _listener: listener })
     };
     listen().map_err(|error| cannot_listen(error, host, transport))
+}
+
+/// Says what could not be done with a socket of the host.
+fn cannot_listen(error: io::Error, address: SocketAddr, transport: Transport) -> Error {
+    let (code, hint) = match error.kind() {
+        io::ErrorKind::AddrInUse => (Code::Busy, "choose another port of the host, or 0 for a free one"),
+        io::ErrorKind::PermissionDenied => (Code::PermissionDenied, "choose a port of the host above 1023"),
+        io::ErrorKind::AddrNotAvailable => (Code::InvalidArgument, "name an address that the host has"),
+        _ => return Error::from(error).context(format!("cannot listen on {address}")),
+    };
+    let udp = transport_suffix(transport);
+    Error::new(code, format!("cannot listen on {address}{udp}: {error}")).hint(hint)
 }
 
 pub async fn accept(shared: &Shared, listener: &AsyncFd<Socket>) -> Socket {

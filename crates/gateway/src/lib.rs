@@ -23,6 +23,7 @@ mod route;
 mod rule;
 mod stack;
 mod stream;
+mod task;
 mod tcp;
 #[cfg(test)]
 mod tests;
@@ -36,7 +37,7 @@ pub use address::is_public;
 pub use config::{Config, Endpoint, MAX_CONNECTIONS, PortSpec, Service, parse_dns};
 pub use gateway::{Connections, Gateway};
 pub use intercept::{Duplex, Intercepted, Interceptor, RequestLog};
-pub use link::{Link, MTU, Unplugged};
+pub use link::{Link, Unplugged};
 pub use members::Membership;
 pub use policy::{Claim, Policy, needed_rules, opens_host_network};
 pub use proxy::Proxy;

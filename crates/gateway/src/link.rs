@@ -18,8 +18,6 @@ use crate::gateway::Shared;
 use crate::packet::Packet;
 use crate::{lock, register};
 
-/// What the guest's interface should have, on either kind of link. Fragments are not put together.
-pub const MTU: u16 = 65520;
 const LONGEST_FRAME: usize = (64 + 4) << 10;
 /// `struct virtio_net_hdr`, and its flag for a checksum that was left to the device.
 const VNET_HEADER: usize = 10;

@@ -21,8 +21,9 @@ use tokio::net::UnixStream;
 use tokio::task::JoinSet;
 
 use crate::flow::Origin;
-use crate::gateway::{Shared, Task};
+use crate::gateway::Shared;
 use crate::packet::Ends;
+use crate::task::Task;
 use crate::{inbound, udp, upstream};
 
 pub(crate) const RANGE: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(10, 213, 0, 0), 16);

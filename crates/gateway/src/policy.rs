@@ -84,7 +84,7 @@ impl Policy {
         for rule in &allow {
             let ends = rule.range().map(|range| (class(range.network()), class(range.broadcast())));
             let (why, hint) = match ends {
-                _ if net == Net::None => ("the sandbox has `--net none`", "use `--net allowlist`"),
+                _ if net == Net::None => (NO_NETWORK, "use `--net allowlist`"),
                 _ if rule.has_name("localhost") || ends == Some((Class::Loopback, Class::Loopback)) => (
                     "that is the guest's own loopback",
                     "`--allow host:PORT` opens the host's, as host.marcot.internal",
@@ -111,8 +111,8 @@ impl Policy {
     /// Whether a name may be sent to a resolver, and by which rule.
     pub(crate) fn lookup(&self, name: &str) -> Result<String, Denial> {
         let is_whole = |rule: &&Rule| rule.ports.is_empty() && rule.transport.is_none();
-        let is_preset = |rule: &&Rule| rule.text.starts_with('@');
-        if let Some(rule) = self.deny.iter().find(|it| it.has_name(name) && (is_whole(it) || is_preset(it))) {
+        if let Some(rule) = self.deny.iter().find(|it| it.has_name(name) && (is_whole(it) || it.is_preset()))
+        {
             return denied_by(rule);
         }
         match (self.allow.iter().find(|rule| rule.has_name(name)), self.net) {
@@ -199,8 +199,7 @@ impl Policy {
     /// only to connections that cannot show that they mean another.
     fn undenied_names<'a>(&self, attempt: &Attempt<'a>) -> Result<Vec<&'a str>, Denial> {
         // A preset's ports are those that its hosts need. To deny it is to deny the hosts.
-        let applies =
-            |rule: &&Rule| rule.text.starts_with('@') || rule.has_port(attempt.port, attempt.transport);
+        let applies = |rule: &&Rule| rule.is_preset() || rule.has_port(attempt.port, attempt.transport);
         let denies = || self.deny.iter().filter(applies);
         let of_name = |name: &str| denies().find(|rule| rule.has_name(name));
         let of_place = denies().find(|rule| match attempt.place {

@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use marcot_api::{Error, Result, Transport};
 use marcot_protocol::net::HOST_NAME;
 
-use crate::config::{parse_ip, split_transport};
+use crate::config::{parse_ip, split_transport, transport_suffix};
 
 const PRESETS: [(&str, &str); 7] = [
     ("@apk", "dl-cdn.alpinelinux.org:80,443"),
@@ -125,6 +125,10 @@ impl Rule {
         parts.into_iter().map(|part| one(part).map_err(bad)).collect()
     }
 
+    pub fn is_preset(&self) -> bool {
+        self.text.starts_with('@')
+    }
+
     pub fn has_name(&self, name: &str) -> bool {
         match &self.subject {
             Subject::Domain(domain) => name == domain,
@@ -145,6 +149,6 @@ impl Rule {
 
 /// The rule for one port of a name, an address or the host.
 pub fn narrowest(subject: &str, port: u16, transport: Transport) -> String {
-    let udp = if transport == Transport::Udp { "/udp" } else { "" };
+    let udp = transport_suffix(transport);
     if subject.contains(':') { format!("[{subject}]:{port}{udp}") } else { format!("{subject}:{port}{udp}") }
 }

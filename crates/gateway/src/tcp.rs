@@ -7,10 +7,11 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
+use marcot_protocol::net::MTU;
 use smoltcp::wire::{TcpControl, TcpRepr, TcpSeqNumber};
 
 /// What fits the MTU beside IPv6's and TCP's headers.
-pub const MAX_SEGMENT: u16 = crate::MTU - 60;
+pub const MAX_SEGMENT: u16 = MTU - 60;
 /// Lets a window reach 1 MiB.
 const SCALE: u8 = 4;
 const FIRST_TIMEOUT: Duration = Duration::from_millis(200);

@@ -8,7 +8,7 @@ pub const GATEWAY_MAC: [u8; 6] = [0x52, 0x54, 0x00, 0x12, 0x34, 0x01];
 /// The guest's name for its end.
 pub const INTERFACE: &str = "eth0";
 /// Frames never leave the host, so they may be as large as a packet can be.
-pub const MTU: u32 = 65520;
+pub const MTU: u16 = 65520;
 pub const PREFIX_V4: u8 = 24;
 pub const PREFIX_V6: u8 = 64;
 

@@ -90,7 +90,8 @@ impl Netlink {
         // With no link-local address it asks for no router, and so is silent when idle. There may be no IPv6.
         let none = attribute(IPV6.into(), &attribute(ADDRESS_GENERATION, &[1]));
         let _ = self.ask(NEW_LINK, 0, &[&link(index, false), &attribute(LINK_FAMILIES, &none)]);
-        let settings = [attribute(LINK_ADDRESS, &mac), attribute(LINK_MTU, &MTU.to_ne_bytes())].concat();
+        let settings =
+            [attribute(LINK_ADDRESS, &mac), attribute(LINK_MTU, &u32::from(MTU).to_ne_bytes())].concat();
         self.ask(NEW_LINK, 0, &[&link(index, true), &settings]).map(|()| index)
     }
 
