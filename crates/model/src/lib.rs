@@ -63,6 +63,10 @@ fn base_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
 }
 
+fn sandboxes_with(name: &str, users: &Users) -> Vec<String> {
+    users.iter().filter(|(_, model)| model == name).map(|(sandbox, _)| sandbox.clone()).collect()
+}
+
 fn key(name: &str) -> String {
     hex::encode(&Sha256::digest(name)[..8])
 }
@@ -211,11 +215,7 @@ impl Models {
             sha256: manifest.contents.first().map(|it| it.sha256.clone()).unwrap_or_default(),
             size: Size(manifest.contents.iter().map(|it| it.size).sum()),
             pulled: manifest.pulled,
-            sandboxes: users
-                .iter()
-                .filter(|(_, model)| *model == manifest.name)
-                .map(|(it, _)| it.clone())
-                .collect(),
+            sandboxes: sandboxes_with(&manifest.name, users),
             serving: server::is_running(&self.server(&manifest.name)),
             name: manifest.name,
         }
@@ -229,7 +229,7 @@ impl Models {
 
     pub fn remove(&self, model: &str, users: &Users) -> Result<()> {
         let name = self.find(model)?;
-        let users: Vec<_> = users.iter().filter(|(_, model)| *model == name).map(|(it, _)| &**it).collect();
+        let users = sandboxes_with(&name, users);
         if !users.is_empty() {
             return Err(Error::new(Code::Busy, format!("model {name} is in use by {}", users.join(", ")))
                 .hint("`marcot rm` the sandboxes first"));
@@ -249,7 +249,7 @@ impl Models {
                 locked => locked.map_err(io::Error::from)?,
             }
             let name = Manifest::read(&dir).map(|it| it.name);
-            let goes = name.as_ref().is_none_or(|name| all && users.iter().all(|(_, model)| model != name));
+            let goes = name.as_ref().is_none_or(|name| all && sandboxes_with(name, users).is_empty());
             pruned.freed.0 += erase(&dir, |file| goes || file.extension().is_some_and(|it| it == PART))?;
             pruned.removed.extend(name.filter(|_| goes));
         }

@@ -38,33 +38,28 @@ impl Name {
     pub fn parse(text: &str) -> Result<Name> {
         let bare = ["hf.co/", "huggingface.co/"]
             .iter()
-            .find_map(|host| text.trim_start_matches("https://").strip_prefix(host));
-        let (path, quantization) =
-            bare.unwrap_or(text).split_once(':').map_or((bare.unwrap_or(text), None), |(a, b)| (a, Some(b)));
+            .find_map(|host| text.trim_start_matches("https://").strip_prefix(host))
+            .unwrap_or(text);
+        let (path, quantization) = bare.split_once(':').map_or((bare, None), |(a, b)| (a, Some(b)));
         let is_word = |word: &str| {
             word.starts_with(|c: char| c != '.')
                 && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
         };
-        let named =
-            |owner, repository, wanted| Ok(Name { repository: format!("{owner}/{repository}"), wanted });
-        match (&path.splitn(3, '/').collect::<Vec<_>>()[..], quantization) {
-            (&[owner, repository, ref rest @ ..], _) if is_word(owner) && is_word(repository) => {
-                match (rest, quantization) {
-                    ([], None) => return named(owner, repository, Wanted::Usual),
-                    ([], Some(word)) if is_word(word) => {
-                        return named(owner, repository, Wanted::Quantization(word.into()));
-                    }
-                    ([file], None) if file.ends_with(SUFFIX) => {
-                        return named(owner, repository, Wanted::File((*file).into()));
-                    }
-                    _ => {}
-                }
-            }
-            _ => {}
-        }
-        Err(Error::invalid(format!("`{text}` is not the name of a model")).hint(
-            "write OWNER/REPOSITORY, OWNER/REPOSITORY:QUANTIZATION or OWNER/REPOSITORY/FILE.gguf; --model also takes ./FILE.gguf",
-        ))
+        let wrong = || {
+            Error::invalid(format!("`{text}` is not the name of a model")).hint(
+                "write OWNER/REPOSITORY, OWNER/REPOSITORY:QUANTIZATION or OWNER/REPOSITORY/FILE.gguf; --model also takes ./FILE.gguf",
+            )
+        };
+        let mut words = path.splitn(3, '/');
+        let owner = words.next().filter(|&it| is_word(it)).ok_or_else(wrong)?;
+        let repository = words.next().filter(|&it| is_word(it)).ok_or_else(wrong)?;
+        let wanted = match (words.next(), quantization) {
+            (None, None) => Wanted::Usual,
+            (None, Some(word)) if is_word(word) => Wanted::Quantization(word.into()),
+            (Some(file), None) if file.ends_with(SUFFIX) => Wanted::File(file.into()),
+            _ => return Err(wrong()),
+        };
+        Ok(Name { repository: format!("{owner}/{repository}"), wanted })
     }
 
     /// The file that is meant, or the first of its parts. `place` says where these files are.
