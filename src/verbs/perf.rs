@@ -104,8 +104,9 @@ impl Meter<'_> {
     async fn run(&self, sandbox: &str, script: &str) -> Result<Ran> {
         let argv = ["sh", "-c", script].map(Into::into).into();
         let command = api::Command { argv, ..Default::default() };
-        let (result, took) =
-            self.time(api::Exec { sandbox: sandbox.into(), command, ..Default::default() }).await?;
+        let output = api::Delivery { collect: true, max_output: None };
+        let exec = api::Exec { sandbox: sandbox.into(), command, output, ..Default::default() };
+        let (result, took) = self.time(exec).await?;
         if result.exit_code != Some(0) {
             let message = format!("`{script}` failed in the guest: {}", result.stderr.trim_end());
             return Err(Error::new(Code::GuestFailed, message).hint("try --user root, or another image"));

@@ -284,7 +284,7 @@ async fn sync(request: SyncDir, watch: bool, session: &Session<'_>) -> Result<St
                 count(synced.skipped, "path")
             ));
         }
-        out.done(&synced, |it| format!("Synced {} to {}\n", count(it.files, "change"), line(&place)));
+        out.done(&synced, |it| format!("Synced {} to {place}", count(it.files, "change")));
     };
     match watch {
         true => match marcot_project::watch(client, request, tell, reporter(out)).await? {},
@@ -295,18 +295,14 @@ async fn sync(request: SyncDir, watch: bool, session: &Session<'_>) -> Result<St
 fn init(dir: PathBuf, provider: String, out: &Output) -> Result<Status> {
     let provider: Provider = serde_json::from_value(provider.into()).map_err(Error::internal)?;
     let files = marcot_project::init(&dir, provider)?;
-    out.done(
-        &json!({ "files": files.iter().map(|path| path.to_string_lossy()).collect::<Vec<_>>() }),
-        |_| {
-            let names: Vec<_> = files.iter().map(|path| line(path.as_os_str().as_encoded_bytes())).collect();
-            let export = provider.key().map(|key| format!("  export {key}=…\n")).unwrap_or_default();
-            format!(
-                "Wrote {}. To run it:\n{export}  marcot run -f {}\n",
-                names.join(", "),
-                shell_words(&names[..1])
-            )
-        },
-    );
+    if out.json {
+        out.data(&json!({ "files": files.iter().map(|path| path.to_string_lossy()).collect::<Vec<_>>() }));
+    } else {
+        let names: Vec<_> = files.iter().map(|path| line(path.as_os_str().as_encoded_bytes())).collect();
+        let export = provider.key().map(|key| format!("  export {key}=…\n")).unwrap_or_default();
+        let (all, settings) = (names.join(", "), shell_words(&names[..1]));
+        out.say(&format!("Wrote {all}. To run it:\n{export}  marcot run -f {settings}\n"));
+    }
     Ok(SUCCESS)
 }
 
