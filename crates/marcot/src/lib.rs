@@ -21,6 +21,8 @@ mod client;
 mod copy;
 #[cfg(feature = "cloud")]
 mod fleet;
+#[doc(hidden)]
+pub mod link;
 mod on;
 mod remote;
 #[warn(missing_docs)]

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use marcot::Client;
+use marcot::link::{Link, in_background};
 use marcot_api::{
     Backend, Code, Command, CommandLine, Contact, Egress, EgressKind, EgressVerdict, Error, Event, Inspect,
     Options, Result, Resume, SandboxInfo, SecretSource, Start, State, Text, Timestamp, shell_words,
@@ -12,7 +13,6 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::apply::{AppliedChange, Apply};
-use crate::link::{Link, in_background};
 use crate::project::{Project, overlay};
 use crate::repo::REPO_LABEL;
 use crate::setup::{Setup, Step};

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use marcot::Client;
+use marcot::link::{Link, in_background};
 use marcot_api::{
     Code, Error, Event, FileKind, Import, ImportEntry, Imported, Input, Options, Progress, Result,
     SecretSource, Text, Timestamp,
@@ -17,7 +18,6 @@ use rustix::fs::{FileType, Stat};
 use tokio::sync::mpsc;
 
 use crate::host::{Dir, as_path, join, kind, parents};
-use crate::link::{Link, in_background};
 
 const CHUNK: usize = 256 << 10;
 /// Another import of the same source may get between two rounds.

@@ -11,7 +11,6 @@ mod host;
 mod ignores;
 mod import;
 mod init;
-mod link;
 mod project;
 mod repo;
 mod setup;

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use marcot::Client;
+use marcot::link::{Link, in_background};
 use marcot_api::{
     CommandLine, Create, Error, Event, Include, Options, Pull, Result, SandboxInfo, Text, WORKSPACE,
 };
@@ -13,7 +14,6 @@ use serde_json::Value;
 use crate::git::Checkout;
 use crate::host::{Dir, join};
 use crate::import::Files;
-use crate::link::{Link, in_background};
 use crate::setup::{Setup, Step};
 use crate::{file, repo};
 

@@ -9,12 +9,12 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock};
 
+use marcot::link::Link;
 use marcot_api::{Code, Create, Error, FileKind, Include, Result, WORKSPACE};
 
 use crate::git::{Checkout, Scratch, items};
 use crate::host::{as_path, join};
 use crate::import::{Content, Files, stamp};
-use crate::link::Link;
 
 /// Where git's metadata is in the guest.
 pub(crate) const GIT_DIR: &str = "/workspace.git";

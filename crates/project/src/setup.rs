@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use marcot::link::Link;
 use marcot_api::{
     Code, Command, CommandLine, Create, Error, Event, History, ImageInspect, ImagePull, Include, Log,
     Options, Pull, Recall, Remember, Result, Run,
@@ -10,8 +11,6 @@ use schemars::JsonSchema;
 use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
 use serde::de::{MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
-
-use crate::link::Link;
 
 /// How much of a failed command's output its error quotes.
 const LAST_WORDS: usize = 1024;

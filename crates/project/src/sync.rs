@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use marcot::Client;
+use marcot::link::{Link, in_background};
 use marcot_api::{Code, Error, Event, Result, SyncFiles, Synced};
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 use rustix::io::Errno;
@@ -18,7 +19,6 @@ use tokio::io::unix::AsyncFd;
 use crate::host::{Dir, join};
 use crate::ignores::{Ignores, patterns};
 use crate::import::Files;
-use crate::link::{Link, in_background};
 
 /// Changes are sent once there has been no other for this long, or after `RESTLESS` if they never stop.
 const QUIET: Duration = Duration::from_millis(50);

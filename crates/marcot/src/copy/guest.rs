@@ -4,50 +4,29 @@ use std::cell::Cell;
 use std::io::{self, BufWriter, Read, Write};
 use std::time::{Duration, Instant};
 
-use bytes::{Buf, Bytes};
+use bytes::Bytes;
 use marcot_api::{
-    Code, Done, Download, Error, Event, FileInfo, FileKind, Input, Place, Progress, Recorded, Result,
-    StatFile, Text, Upload, untwin,
+    Code, Download, Error, Event, FileInfo, FileKind, Input, Place, Progress, Recorded, Result, StatFile,
+    Text, Upload, untwin,
 };
 use tokio::sync::mpsc;
 
 use super::archive::Packer;
 use super::rules::{self, Found, Source, Target};
 use super::{CHUNK, Item, Kind, Sink};
-use crate::{Call, Client};
+use crate::Call;
+use crate::link::Link;
 
-pub(super) struct Link {
-    client: Client,
-    events: mpsc::UnboundedSender<Event>,
+pub(super) struct Copier {
+    link: Link,
     done: Cell<u64>,
     total: Cell<Option<u64>>,
     reported: Cell<Instant>,
 }
 
-impl Link {
-    pub(super) fn new(client: Client, events: mpsc::UnboundedSender<Event>) -> Link {
-        Link {
-            client,
-            events,
-            done: Cell::new(0),
-            total: Cell::new(None),
-            reported: Cell::new(Instant::now()),
-        }
-    }
-
-    /// Blocks for `work`, unless the caller leaves.
-    fn wait<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        pollster::block_on(async {
-            tokio::select! {
-                biased;
-                () = self.events.closed() => Err(Error::new(Code::Interrupted, "the copy was interrupted")),
-                result = work => result,
-            }
-        })
-    }
-
-    pub(super) fn report(&self, event: Event) {
-        _ = self.events.send(event);
+impl Copier {
+    pub(super) fn new(link: Link) -> Copier {
+        Copier { link, done: Cell::new(0), total: Cell::new(None), reported: Cell::new(Instant::now()) }
     }
 
     pub(super) fn expect(&self, total: u64) {
@@ -57,7 +36,7 @@ impl Link {
     fn progress(&self, finished: bool) {
         self.reported.set(Instant::now());
         let (done, total) = (self.done.get(), self.total.get());
-        self.report(Event::Progress(Progress { task: "Copying".into(), done, total, finished }));
+        self.link.report(Event::Progress(Progress { task: "Copying".into(), done, total, finished }));
     }
 
     /// Returns how much was copied.
@@ -68,12 +47,12 @@ impl Link {
 
     /// Counts what is read as progress.
     pub(super) fn counted<R: Read>(&self, input: R) -> Counted<'_, R> {
-        Counted { link: self, inner: input }
+        Counted { copier: self, inner: input }
     }
 
     /// Counts the content that a sink takes as progress.
     pub(super) fn metered<'a>(&'a self, sink: &'a mut dyn Sink) -> Counted<'a, &'a mut dyn Sink> {
-        Counted { link: self, inner: sink }
+        Counted { copier: self, inner: sink }
     }
 
     pub(super) fn download(&self, at: Place, source: &Source, follow: bool) -> impl Read + '_ {
@@ -82,13 +61,13 @@ impl Link {
             name: Some(Text(source.top().into())),
             follow: follow || source.must_be_directory(),
         };
-        Downloading { link: self, call: Some(self.client.call(request)), rest: Bytes::new() }
+        self.link.download(request)
     }
 
     /// Sends a tar to be unpacked in the directory `at`.
     pub(super) fn upload(&self, at: Place, owners: bool) -> Uploading<'_> {
-        let call = self.client.call(Upload { at, owners, size: self.total.get() });
-        Uploading { link: self, input: call.input(), call: Some(call) }
+        let call = self.link.client.call(Upload { at, owners, size: self.total.get() });
+        Uploading { link: &self.link, input: call.input(), call: Some(call) }
     }
 
     /// Sends items to the destination `at`.
@@ -100,7 +79,7 @@ impl Link {
         if found == Found::Nothing && self.stat(&at)?.is_none() {
             return Err(target.no_directory(&target.directory).context(&at.sandbox));
         }
-        Ok(Uploader { link: self, at, owners, target, packer: None })
+        Ok(Uploader { copier: self, at, owners, target, packer: None })
     }
 
     /// Follows links at `at`, which lead nowhere but in the guest.
@@ -123,7 +102,7 @@ impl Link {
     }
 
     fn stat(&self, at: &Place) -> Result<Option<FileInfo>> {
-        match self.wait(self.client.send(StatFile { at: at.clone(), follow: false })) {
+        match self.link.wait(self.link.client.send(StatFile { at: at.clone(), follow: false })) {
             // Without an errno it is the sandbox or the user that is missing.
             Err(error) if error.code == Code::NotFound && error.errno.is_some() => Ok(None),
             result => result.map(Some),
@@ -132,7 +111,7 @@ impl Link {
 }
 
 pub(super) struct Counted<'a, T> {
-    link: &'a Link,
+    copier: &'a Copier,
     inner: T,
 }
 
@@ -140,9 +119,9 @@ impl<R: Read> Read for Counted<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         const INTERVAL: Duration = Duration::from_millis(100);
         let length = self.inner.read(buffer)?;
-        self.link.done.set(self.link.done.get() + length as u64);
-        if self.link.reported.get().elapsed() >= INTERVAL {
-            self.link.progress(false);
+        self.copier.done.set(self.copier.done.get() + length as u64);
+        if self.copier.reported.get().elapsed() >= INTERVAL {
+            self.copier.progress(false);
         }
         Ok(length)
     }
@@ -151,34 +130,9 @@ impl<R: Read> Read for Counted<'_, R> {
 impl Sink for Counted<'_, &mut dyn Sink> {
     fn put(&mut self, item: &Item, content: &mut dyn Read) -> Result<()> {
         if let (Kind::File { size, .. }, true) = (&item.kind, item.names.is_empty()) {
-            self.link.expect(*size);
+            self.copier.expect(*size);
         }
-        self.inner.put(item, &mut self.link.counted(content))
-    }
-}
-
-/// It ends only after a good reply.
-struct Downloading<'a> {
-    link: &'a Link,
-    call: Option<Call<Done>>,
-    rest: Bytes,
-}
-
-impl Read for Downloading<'_> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        while self.rest.is_empty()
-            && let Some(mut call) = self.call.take()
-        {
-            match self.link.wait(async { Ok(call.event().await) })? {
-                Some(Event::Data { data }) => self.rest = data,
-                Some(event) => self.link.report(event),
-                None => return Ok(self.link.wait(call.reply()).map(|_| 0)?),
-            }
-            self.call = Some(call);
-        }
-        let length = buffer.len().min(self.rest.len());
-        self.rest.copy_to_slice(&mut buffer[..length]);
-        Ok(length)
+        self.inner.put(item, &mut self.copier.counted(content))
     }
 }
 
@@ -230,7 +184,7 @@ impl Write for Uploading<'_> {
 }
 
 pub(super) struct Uploader<'a> {
-    link: &'a Link,
+    copier: &'a Copier,
     at: Place,
     owners: bool,
     target: Target,
@@ -252,7 +206,7 @@ impl Sink for Uploader<'_> {
             Some(packer) => packer,
             none => {
                 self.target.admit(item)?;
-                let upload = self.link.upload(self.at.clone(), self.owners);
+                let upload = self.copier.upload(self.at.clone(), self.owners);
                 none.insert(Packer::new(BufWriter::with_capacity(CHUNK, upload)))
             }
         };

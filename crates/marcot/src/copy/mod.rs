@@ -18,11 +18,11 @@ use std::path::PathBuf;
 
 use marcot_api::{Code, Error, Event, Place, Result, Text};
 use serde::Serialize;
-use tokio::sync::mpsc;
 
-use self::guest::Link;
+use self::guest::Copier;
 use self::rules::Source;
 use crate::Client;
+use crate::link::{Link, in_background};
 
 /// One side of a copy.
 pub enum Endpoint<Tar> {
@@ -65,19 +65,14 @@ impl Client {
     ///
     /// Copying out writes nothing beyond `to`, follows no link at or below it, makes no device, and drops
     /// setuid and setgid bits. Each file appears whole or not at all. Dropping the future stops the copy.
-    pub async fn copy(&self, copy: CopyFiles, mut report: impl FnMut(Event)) -> Result<Copied> {
-        let (events, mut reported) = mpsc::unbounded_channel();
-        let link = Link::new(self.clone(), events);
-        let work = tokio::task::spawn_blocking(move || copy.perform(&link));
-        while let Some(event) = reported.recv().await {
-            report(event);
-        }
-        work.await.map_err(Error::internal)?
+    pub async fn copy(&self, copy: CopyFiles, report: impl FnMut(Event)) -> Result<Copied> {
+        in_background(self, report, move |link| copy.perform(link)).await
     }
 }
 
 impl CopyFiles {
     fn perform(self, link: &Link) -> Result<Copied> {
+        let copier = Copier::new(link.clone());
         let root = || Some("0:0".to_string());
         let place = |sandbox, path: Text, user| {
             let path = if path.0.starts_with(b"/") { path } else { Text([b"/", &*path.0].concat()) };
@@ -85,13 +80,13 @@ impl CopyFiles {
         };
         let (follow, owners) = (self.follow, self.owners);
         let writer = self.user.or_else(|| root().filter(|_| owners));
-        let notice = |message| link.report(Event::Notice { message });
+        let notice = |message: String| link.notice(message);
         let node = match (self.from, self.to) {
             (Endpoint::Host(from), Endpoint::Sandbox { name, path }) => {
                 let source = Source::of(from.as_os_str().as_bytes());
-                link.expect(walk::size(&from, follow)?);
-                let mut upload = link.uploader(place(name, path, writer), &source, owners)?;
-                walk::read(&from, follow, &mut link.metered(&mut upload), &notice)?;
+                copier.expect(walk::size(&from, follow)?);
+                let mut upload = copier.uploader(place(name, path, writer), &source, owners)?;
+                walk::read(&from, follow, &mut copier.metered(&mut upload), &notice)?;
                 upload.finish()?
             }
             (Endpoint::Sandbox { name, path }, Endpoint::Host(to)) => {
@@ -99,9 +94,9 @@ impl CopyFiles {
                 let source = Source::of(&from.path.0);
                 let mut extractor = extract::Extractor::new(&to, &source, owners, &notice)?;
                 archive::read(
-                    link.download(from, &source, follow),
+                    copier.download(from, &source, follow),
                     source.top(),
-                    &mut link.metered(&mut extractor),
+                    &mut copier.metered(&mut extractor),
                 )?;
                 extractor.finish()?;
                 None
@@ -112,24 +107,24 @@ impl CopyFiles {
                     return Err(Error::invalid(format!("cannot copy {} into itself", from.path)));
                 }
                 let source = Source::of(&from.path.0);
-                let mut upload = link.uploader(to, &source, owners)?;
+                let mut upload = copier.uploader(to, &source, owners)?;
                 archive::read(
-                    link.download(from, &source, follow),
+                    copier.download(from, &source, follow),
                     source.top(),
-                    &mut link.metered(&mut upload),
+                    &mut copier.metered(&mut upload),
                 )?;
                 upload.finish()?
             }
             (Endpoint::Sandbox { name, path }, Endpoint::Tar(mut tar)) => {
                 let from = place(name, path, root());
                 let source = Source::of(&from.path.0);
-                pour(&mut link.counted(link.download(from, &source, follow)), &mut tar)?;
+                pour(&mut copier.counted(copier.download(from, &source, follow)), &mut tar)?;
                 tar.flush()?;
                 None
             }
             (Endpoint::Tar(tar), Endpoint::Sandbox { name, path }) => {
-                let mut upload = link.upload(place(name, path, writer), owners);
-                pour(&mut link.counted(tar), &mut upload)?;
+                let mut upload = copier.upload(place(name, path, writer), owners);
+                pour(&mut copier.counted(tar), &mut upload)?;
                 upload.finish()?
             }
             _ => {
@@ -137,7 +132,7 @@ impl CopyFiles {
                     .hint("write one as SANDBOX:PATH"));
             }
         };
-        Ok(Copied { size: link.finish(), node })
+        Ok(Copied { size: copier.finish(), node })
     }
 }
 

@@ -5,12 +5,12 @@
 
 use std::io::{Read, Seek};
 
+use marcot::link::Link;
 use marcot_api::{Cat, Code, Error, GitMode, ListUnapplied, Result, Text, Unapplied};
 
 use super::{Applied, Apply, Changed, fetch, turn_into_link, write_new};
 use crate::git::{Checkout, NAME, Scratch, items};
 use crate::host::{as_path, is_within};
-use crate::link::Link;
 use crate::repo::GIT_DIR;
 
 /// How the message of the commit of uncommitted work starts. A later apply replaces such a commit.

@@ -8,6 +8,7 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use marcot::Client;
+use marcot::link::{Link, in_background};
 use marcot_api::{
     ChangeKind, Code, Error, Event, GitMode, GuestPath, Inspect, ListUnapplied, MarkApplied, ReadTree,
     Result, Text, Unapplied, WORKSPACE,
@@ -17,7 +18,6 @@ use serde::{Deserialize, Serialize};
 
 use crate::git::Checkout;
 use crate::host::join;
-use crate::link::{Link, in_background};
 use crate::repo::{REPO_LABEL, WORKTREE_LABEL};
 
 /// Brings what has changed in a sandbox's workspace since the last apply into the caller's working tree: all of

@@ -5,6 +5,7 @@ use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
+use marcot::link::Link;
 use marcot_api::{Code, Error, GitMode, GuestPath, Result, Unapplied, WORKSPACE};
 
 use super::{Applied, Changed, fetch};
@@ -12,7 +13,6 @@ use crate::git::{Checkout, items};
 use crate::host::{Dir, as_path, is_within, join, parents};
 use crate::ignores::{Ignores, MAX_IGNORE_FILE};
 use crate::import::Files;
-use crate::link::Link;
 
 /// Whether some file system takes this name for `.git`.
 fn is_dot_git(name: &[u8]) -> bool {

@@ -6,13 +6,13 @@ use std::io::{BufRead, BufReader};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
+use marcot::link::Link;
 use marcot_api::{Code, Error, GitMode, Result, Unapplied};
 use rustix::fs::FileType;
 use tempfile::TempDir;
 
 use super::{AppliedChange, Changed, fetch, turn_into_link, write_new};
 use crate::host::{Dir, kind, parents};
-use crate::link::Link;
 
 /// Larger files that both sides have changed are a conflict.
 const MAX_MERGE: u64 = 8 << 20;

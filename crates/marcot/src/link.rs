@@ -1,19 +1,23 @@
-//! The work of this crate blocks, on a thread of its own. This is how it calls operations and tells its caller.
+//! How work that blocks, on a thread of its own, calls operations and tells its caller.
+//!
+//! It is public for marcot's own crates, and no part of the SDK.
 
 use std::io::{self, Read};
 
 use bytes::{Buf, Bytes};
-use marcot::{Call, Client};
 use marcot_api::{Code, Done, Error, Event, Operation, Result};
 use tokio::sync::mpsc;
 
-pub(crate) struct Link {
+use crate::{Call, Client};
+
+#[derive(Clone)]
+pub struct Link {
     pub client: Client,
     events: mpsc::UnboundedSender<Event>,
 }
 
 /// Dropping the future interrupts the work at its next call.
-pub(crate) async fn in_background<T: Send + 'static>(
+pub async fn in_background<T: Send + 'static>(
     client: &Client,
     mut report: impl FnMut(Event),
     work: impl FnOnce(&Link) -> Result<T> + Send + 'static,
