@@ -7,6 +7,7 @@ use rust_decimal::Decimal;
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
 
+use crate::units::from_number_or_text;
 use crate::{Error, Result, Size, Span};
 
 /// US dollars. It reads as `0.25` or `$3`, and in JSON is a string, so that no digit is lost.
@@ -34,11 +35,7 @@ impl fmt::Display for Money {
 
 impl<'de> Deserialize<'de> for Money {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Money, D::Error> {
-        match serde_json::Value::deserialize(deserializer)? {
-            serde_json::Value::String(text) => text.parse(),
-            other => other.as_f64().map_or_else(|| other.to_string(), |number| number.to_string()).parse(),
-        }
-        .map_err(serde::de::Error::custom)
+        from_number_or_text(deserializer)
     }
 }
 

@@ -145,16 +145,24 @@ impl FromStr for Signal {
     }
 }
 
+pub(crate) fn from_number_or_text<'de, D, T>(deserializer: D) -> Result<T, D::Error>
+where
+    D: Deserializer<'de>,
+    T: FromStr<Err = Error>,
+{
+    let text = match serde_json::Value::deserialize(deserializer)? {
+        serde_json::Value::String(text) => text,
+        other => other.as_f64().map_or_else(|| other.to_string(), |number| number.to_string()),
+    };
+    text.parse::<T>().map_err(serde::de::Error::custom)
+}
+
 /// In JSON each of these is a number, or text as on the command line.
 macro_rules! number_or_text {
     ($($name:ident: $description:literal),*) => {$(
         impl<'de> Deserialize<'de> for $name {
             fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-                match serde_json::Value::deserialize(deserializer)? {
-                    serde_json::Value::String(text) => text.parse(),
-                    other => other.as_f64().map_or_else(|| other.to_string(), |n| n.to_string()).parse(),
-                }
-                .map_err(serde::de::Error::custom)
+                from_number_or_text(deserializer)
             }
         }
 

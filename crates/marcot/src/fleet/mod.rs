@@ -24,6 +24,7 @@ use serde_json::Value;
 use tokio::sync::{OnceCell, mpsc};
 
 use self::stations::Visit;
+use crate::remote::{runs_command, typed};
 use crate::{Client, On};
 
 #[derive(Clone)]
@@ -72,10 +73,6 @@ fn json(reply: impl Serialize) -> Result<Value> {
     serde_json::to_value(reply).map_err(Error::internal)
 }
 
-fn typed<T: serde::de::DeserializeOwned>(reply: Value) -> Result<T> {
-    serde_json::from_value(reply).map_err(Error::internal)
-}
-
 /// For a step of a larger operation, which has no input.
 fn step(io: &Io) -> Io {
     Io { input: mpsc::channel(1).1, events: io.events.clone() }
@@ -108,7 +105,7 @@ impl Fleet {
 
     pub fn perform(self, request: Request, io: Io) -> BoxFuture<'static, Result<Value>> {
         Box::pin(async move {
-            let runs_command = matches!(request, Request::Run(_) | Request::Exec(_) | Request::Attach(_));
+            let runs_command = runs_command(&request);
             // A station's own errors have said already whether the command ran.
             let reply = self.route(request, io).await;
             reply.map_err(|error| if runs_command { error.started(Started::No) } else { error })

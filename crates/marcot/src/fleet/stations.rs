@@ -15,8 +15,8 @@ use serde_json::Value;
 use super::note::Note;
 use super::{Fleet, ask, locked, notice};
 use crate::Client;
-use crate::remote::Remote;
 use crate::remote::dial::{Address, Link, Stream};
+use crate::remote::{Remote, runs_command};
 
 /// How long a record is believed while its station answers.
 const FRESH: Duration = Duration::from_secs(30);
@@ -193,7 +193,7 @@ impl Fleet {
 
     /// Has a station perform the caller's own request.
     pub(super) async fn forward(&self, visit: &Visit, request: Request, io: Io) -> Result<Value> {
-        let runs_command = matches!(request, Request::Run(_) | Request::Exec(_) | Request::Attach(_));
+        let runs_command = runs_command(&request);
         let place = self.place().await?;
         let reply = tokio::select! {
             reply = visit.remote.clone().perform(request, io) => reply,

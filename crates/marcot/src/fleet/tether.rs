@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
-use marcot_api::{Code, Detach, Done, Error, Event, Hold, Inspect, Result, SandboxInfo};
+use marcot_api::{Code, Detach, Done, Hold, Inspect, Result, SandboxInfo};
 use marcot_engine::Io;
 use tokio::time::sleep;
 
@@ -21,13 +21,8 @@ pub(super) struct Tether {
 }
 
 async fn take_up(visit: &Visit, id: Option<String>) -> Result<Tether> {
-    let mut call = visit.client.call(Hold { linger: true, id });
-    while let Some(event) = call.event().await {
-        if let Event::Holding { hold } = event {
-            return Ok(Tether { id: hold, call });
-        }
-    }
-    call.reply().await.and_then(|_| Err(Error::internal("the hold ended before it had begun")))
+    let (call, id) = visit.client.take_hold(Hold { linger: true, id }).await?;
+    Ok(Tether { id, call })
 }
 
 impl Fleet {

@@ -9,11 +9,10 @@ use bytes::Bytes;
 use marcot_api::*;
 use marcot_engine::{Engine, Io, STREAM};
 use marcot_image::HostImage;
-use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::sync::mpsc;
 
-use super::{PIECE, Remote};
+use super::{PIECE, Remote, typed};
 
 /// Turns a blocking thread's writes into a call's input.
 struct Feed(mpsc::Sender<Input>);
@@ -27,10 +26,6 @@ impl Write for Feed {
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
     }
-}
-
-fn typed<T: DeserializeOwned>(reply: Value) -> Result<T> {
-    serde_json::from_value(reply).map_err(Error::internal)
 }
 
 async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {

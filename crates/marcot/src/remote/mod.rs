@@ -14,6 +14,7 @@ use futures_util::future::BoxFuture;
 use futures_util::{SinkExt, StreamExt};
 use marcot_api::{Code, Error, Event, Input, Request, Result, Started};
 use marcot_engine::Io;
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::sync::mpsc;
 use tokio_tungstenite::tungstenite::Message as Frame;
@@ -38,6 +39,15 @@ pub(crate) struct Remote {
     dial: Dial,
     idle: Mutex<Vec<(Link, Instant)>>,
     calls: AtomicU64,
+}
+
+/// Whether its errors must say if the command has started.
+pub(crate) fn runs_command(request: &Request) -> bool {
+    matches!(request, Request::Run(_) | Request::Exec(_) | Request::Attach(_))
+}
+
+pub(crate) fn typed<T: DeserializeOwned>(reply: Value) -> Result<T> {
+    serde_json::from_value(reply).map_err(Error::internal)
 }
 
 impl Remote {
@@ -67,7 +77,7 @@ impl Remote {
 
     /// Makes the request mean on the server what it would mean here.
     pub async fn perform(self: Arc<Self>, mut request: Request, mut io: Io) -> Result<Value> {
-        let runs_command = matches!(request, Request::Run(_) | Request::Exec(_) | Request::Attach(_));
+        let runs_command = runs_command(&request);
         let not_sent = |error: Error| if runs_command { error.started(Started::No) } else { error };
         settle(&mut request).map_err(not_sent)?;
         self.send_images(&mut request, &io).await.map_err(not_sent)?;

@@ -26,10 +26,15 @@ pub struct Holder {
 impl Client {
     /// Starts a hold. [`Client::create`] does that by itself.
     pub async fn hold(&self) -> Result<Holder> {
-        let pick = |event| if let Event::Holding { hold } = event { Some(hold) } else { None };
-        let (call, id) = opening(self.call(Hold { linger: self.is_remote(), id: None }), pick).await?;
+        let (call, id) = self.take_hold(Hold { linger: self.is_remote(), id: None }).await?;
         let (alive, dropped) = oneshot::channel();
         Ok(Holder { task: tokio::spawn(keep(self.clone(), id.clone(), call, dropped)), id, alive })
+    }
+
+    /// Waits until the hold is in place. Returns the call that keeps it up, and its id.
+    pub(crate) async fn take_hold(&self, request: Hold) -> Result<(Call<Done>, String)> {
+        let pick = |event| if let Event::Holding { hold } = event { Some(hold) } else { None };
+        opening(self.call(request), pick).await
     }
 }
 
