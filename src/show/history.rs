@@ -4,7 +4,7 @@ use console::style;
 use marcot::api::{Bisected, Moved, Node, NodeKind, TournamentResult, Trial};
 
 use super::graph::{self, Row};
-use super::{ago, brief, command, count, fields, line, lines, short, table, time};
+use super::{ago, brief, command, count, fields, line, lines, short, table, time_and_age};
 
 pub fn log(nodes: &[Node]) -> String {
     let rows: Vec<_> = nodes
@@ -78,7 +78,7 @@ pub fn node(node: &Node) -> String {
         ("Parents", node.parents.iter().map(|parent| short(parent)).collect::<Vec<_>>().join(" ")),
         ("Kind", facts.kind.to_string()),
         ("Sandbox", line(&facts.sandbox)),
-        ("Created", format!("{} ({})", time(facts.created), ago(facts.created))),
+        ("Created", time_and_age(facts.created)),
         ("Command", facts.command.as_deref().map(command).unwrap_or_default()),
         ("Result", ending(facts.exit_code, facts.timed_out).unwrap_or_default()),
         ("Took", facts.duration.map(|span| span.to_string()).unwrap_or_default()),

@@ -6,6 +6,7 @@ mod graph;
 pub mod history;
 pub mod network;
 pub mod patch;
+pub mod sandbox;
 
 use std::fmt::{Display, Write};
 
@@ -93,6 +94,10 @@ pub fn ago(time: Timestamp) -> String {
 /// In the caller's time zone.
 pub fn time(time: Timestamp) -> String {
     time.to_zoned(jiff::tz::TimeZone::system()).strftime("%F %T").to_string()
+}
+
+pub fn time_and_age(moment: Timestamp) -> String {
+    format!("{} ({})", time(moment), ago(moment))
 }
 
 pub fn or_dash(value: Option<impl Display>) -> String {

@@ -1,20 +1,20 @@
 //! Changes to files: as patches, as names, or as counts.
 
-use console::style;
+use console::{StyledObject, style};
 use marcot::api::{Change, ChangeKind, untwin};
 
 use super::{columns, count, lines, path};
 
+pub fn letter(kind: ChangeKind) -> StyledObject<char> {
+    match kind {
+        ChangeKind::Added => style('A').green(),
+        ChangeKind::Modified => style('M').yellow(),
+        ChangeKind::Removed => style('D').red(),
+    }
+}
+
 pub fn name_status(changes: &[Change]) -> String {
-    let row = |change: &Change| {
-        let letter = match change.kind {
-            ChangeKind::Added => style('A').green(),
-            ChangeKind::Modified => style('M').yellow(),
-            ChangeKind::Removed => style('D').red(),
-        };
-        format!("{letter}\t{}\n", path(&change.path))
-    };
-    changes.iter().map(row).collect()
+    changes.iter().map(|change| format!("{}\t{}\n", letter(change.kind), path(&change.path))).collect()
 }
 
 pub fn stat(changes: &[Change]) -> String {

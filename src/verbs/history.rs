@@ -6,7 +6,7 @@ use clap::{Args, Subcommand};
 use marcot::api::{self, Change, Code, Error, Moved, Operation, Processes, Result, Span, Text};
 
 use super::options::Settings;
-use super::{name_only, sandbox, verdict};
+use super::{name_only, verdict};
 use crate::args::Located;
 use crate::session::Session;
 use crate::show::{self, history, line, patch, short};
@@ -421,7 +421,7 @@ impl Verb {
             Verb::Fork { reference, name, count, files, settings } => {
                 let request =
                     api::Fork { reference, name, count, files, hold: None, options: settings.options()? };
-                session.print(request, |reply| sandbox::names(&reply.sandboxes)).await
+                session.print(request, |reply| show::sandbox::names(&reply.sandboxes)).await
             }
             Verb::Tournament { reference, test, candidates, apply, timeout, parallel } => {
                 let request =

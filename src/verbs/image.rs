@@ -6,7 +6,7 @@ use clap::{Args, Subcommand};
 use marcot::api::{self, Error, ImageInfo, Password, Result};
 
 use super::kernel::Kernel;
-use super::name_only;
+use super::{name_only, spaced};
 use crate::output::Output;
 use crate::session::Session;
 use crate::show::{self, ago, count, line, short, table};
@@ -209,9 +209,7 @@ impl Image {
             }
             Image::Ls(_) => session.print(api::ImageList {}, |it| images(&it.images)).await,
             Image::Inspect { images } => {
-                let mut gap = "";
-                let text = |_: &str, it: &_| format!("{}{}", std::mem::replace(&mut gap, "\n"), describe(it));
-                session.each(images, |image| api::ImageInspect { image }, text).await
+                session.each(images, |image| api::ImageInspect { image }, spaced(describe)).await
             }
             Image::Rm { images } => session.each(images, |image| api::ImageRemove { image }, name_only).await,
             Image::Prune { all } => {
@@ -241,7 +239,7 @@ fn describe(image: &ImageInfo) -> String {
         ("Names", line(image.names.join(" "))),
         ("Digest", given(&image.digest)),
         ("Architecture", line(&image.architecture)),
-        ("Added", format!("{} ({})", show::time(image.added), ago(image.added))),
+        ("Added", show::time_and_age(image.added)),
         ("Size", image.size.to_string()),
         ("Entrypoint", show::command(&config.entrypoint)),
         ("Command", show::command(&config.cmd)),

@@ -8,10 +8,10 @@ mod command;
 mod copy;
 mod files;
 mod history;
-mod host_files;
 mod image;
 mod kernel;
 mod mcp;
+mod model;
 mod network;
 mod options;
 mod perf;
@@ -22,6 +22,7 @@ mod ssh;
 mod system;
 mod transfer;
 mod upkeep;
+mod volume;
 
 use clap::Subcommand;
 use marcot::api::{Error, Result, Started};
@@ -62,8 +63,12 @@ pub enum Verb {
     /// Make an image from a Dockerfile
     #[command(after_help = build::HELP)]
     Build(build::Build),
-    #[command(flatten)]
-    HostFiles(host_files::Verb),
+    /// Manage volumes, which outlive sandboxes
+    #[command(subcommand)]
+    Volume(volume::Volume),
+    /// Manage the language models that --model serves
+    #[command(subcommand)]
+    Model(model::Model),
     #[command(flatten)]
     Cloud(cloud::Verb),
     /// Offer the API on a Unix socket or over HTTP
@@ -99,7 +104,8 @@ impl Verb {
             Verb::Transfer(verb) => verb.run(&session()?).await,
             Verb::Network(verb) => verb.run(&session()?).await,
             Verb::Image(verb) => verb.run(&session()?).await,
-            Verb::HostFiles(verb) => verb.run(&session()?).await,
+            Verb::Volume(verb) => verb.run(&session()?).await,
+            Verb::Model(verb) => verb.run(&session()?).await,
             Verb::Serve(verb) => verb.run(out).await,
             Verb::Cloud(verb) => verb.run(out).await,
             Verb::Mcp(verb) => verb.run(&session()?).await,
@@ -117,6 +123,12 @@ fn nothing<T>(_: &T) -> String {
 
 fn name_only<T>(name: &str, _: &T) -> String {
     format!("{}\n", crate::show::line(name))
+}
+
+/// Describes each reply, with an empty line between two.
+fn spaced<T>(describe: impl Fn(&T) -> String) -> impl FnMut(&str, &T) -> String {
+    let mut gap = "";
+    move |_: &str, reply: &T| format!("{}{}", std::mem::replace(&mut gap, "\n"), describe(reply))
 }
 
 /// Fails a verb whose data has been printed. In JSON that data is all there is to say.

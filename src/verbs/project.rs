@@ -5,10 +5,8 @@ use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
-use console::style;
 use marcot::api::{
-    ChangeKind, Create, Delivery, EgressVerdict, Error, Event, Exec, Result, Started, Synced, Timestamp,
-    shell_words,
+    Create, Delivery, EgressVerdict, Error, Event, Exec, Result, Started, Synced, Timestamp, shell_words,
 };
 use marcot_project::{Agent, Applied, AppliedChange, Apply, Outcome, Project, Provider, SyncDir};
 use serde_json::json;
@@ -177,11 +175,7 @@ pub enum Verb {
 
 fn changes(changes: &[AppliedChange]) -> String {
     let row = |change: &AppliedChange| {
-        let letter = match change.kind {
-            ChangeKind::Added => style('A').green(),
-            ChangeKind::Modified => style('M').yellow(),
-            ChangeKind::Removed => style('D').red(),
-        };
+        let letter = show::patch::letter(change.kind);
         format!("{letter}\t{}{}\n", show::path(&change.path), if change.merged { " (merged)" } else { "" })
     };
     changes.iter().map(row).collect()

@@ -1,17 +1,14 @@
 //! Sandboxes, their lifecycle and their jobs.
 
 use clap::{Args, Subcommand};
-use console::style;
-use marcot::api::{
-    self, Event, LogEntry, LogSource, Result, SandboxInfo, Signal, Size, Span, State, Usage, untwin,
-};
+use marcot::api::{self, Event, LogSource, Result, Signal, Span, State};
 
 use super::options::{Given, NewSandbox, Settings};
 use super::project::{Sources, prefer_backend, reporter};
-use super::{name_only, nothing};
+use super::{name_only, nothing, spaced};
 use crate::args::one_of;
 use crate::session::Session;
-use crate::show::{self, Screen, ago, line, or_dash, short, table};
+use crate::show::sandbox::{LogText, describe, jobs, lifecycle, list, names, usage};
 use crate::{FAILURE, SUCCESS, Status};
 
 const CREATE: &str = "\
@@ -231,10 +228,7 @@ impl Verb {
                 session.print(request, |reply| text(&reply.sandboxes)).await
             }
             Verb::Inspect(it) => {
-                let mut gap = "";
-                let text =
-                    |_: &str, info: &_| format!("{}{}", std::mem::replace(&mut gap, "\n"), describe(info));
-                session.each(it.names, |sandbox| api::Inspect { sandbox }, text).await
+                session.each(it.names, |sandbox| api::Inspect { sandbox }, spaced(describe)).await
             }
             Verb::Start { sandboxes, given } => {
                 let values = given.values()?;
@@ -281,28 +275,15 @@ impl Verb {
             }
             Verb::Stats { names } => stats(session, names).await,
             Verb::Logs { sandbox, follow, tail, source, timestamps } => {
-                let mut log = LogText {
-                    timestamps,
-                    screen: session.out.terminal.then(Screen::default),
-                    mid_line: false,
-                };
+                let mut log = LogText::new(timestamps, session.out.terminal);
                 let pick = |event| if let Event::Log(entry) = event { Some(entry) } else { None };
                 let request = api::Logs { sandbox, follow, tail, sources: source };
                 session.entries(request, (!follow).then_some("entries"), pick, |entry| log.next(entry)).await
             }
             Verb::Events { sandbox, follow } => {
                 let pick = |event| if let Event::Lifecycle(event) = event { Some(event) } else { None };
-                let text = |event: &api::LifecycleEvent| {
-                    let text = format!(
-                        "{}  {:11}  {}",
-                        style(show::time(event.time)).dim(),
-                        event.kind,
-                        line(&event.detail)
-                    );
-                    format!("{}\n", text.trim_end()).into()
-                };
                 session
-                    .entries(api::Events { sandbox, follow }, (!follow).then_some("events"), pick, text)
+                    .entries(api::Events { sandbox, follow }, (!follow).then_some("events"), pick, lifecycle)
                     .await
             }
             Verb::Jobs { sandbox } => session.print(api::Jobs { sandbox }, jobs).await,
@@ -312,103 +293,6 @@ impl Verb {
             Verb::Ack { sandbox, job } => session.print(api::Acknowledge { sandbox, job }, nothing).await,
         }
     }
-}
-
-pub fn names(sandboxes: &[SandboxInfo]) -> String {
-    sandboxes.iter().map(|info| name_only(&info.name, info)).collect()
-}
-
-fn list(sandboxes: &[SandboxInfo]) -> String {
-    let row = |info: &SandboxInfo| {
-        let (backend, history) = (info.backend.to_string(), info.history.to_string());
-        [
-            line(&info.name),
-            if info.quarantine.is_some() {
-                style("quarantined").red().to_string()
-            } else {
-                state(info.state)
-            },
-            backend,
-            history,
-            short(&info.head),
-            ago(info.created),
-            line(&info.image),
-        ]
-    };
-    table(["NAME", "STATE", "BACKEND", "HISTORY", "HEAD", "CREATED", "IMAGE"], sandboxes.iter().map(row))
-}
-
-fn state(state: State) -> String {
-    match state {
-        State::Running => style(state).green(),
-        State::Crashed => style(state).red(),
-        State::Stopped => style(state).dim(),
-        _ => style(state).yellow(),
-    }
-    .to_string()
-}
-
-fn describe(info: &SandboxInfo) -> String {
-    fn given(value: &Option<impl ToString>) -> String {
-        value.as_ref().map(|value| line(value.to_string())).unwrap_or_default()
-    }
-    let options = &info.options;
-    let pairs = |map: &std::collections::BTreeMap<String, String>| {
-        show::command(&map.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>())
-    };
-    let bound = |bound: Option<u64>| bound.map_or("unlimited".into(), |bound| bound.to_string());
-    let limits =
-        options.rlimits.iter().map(|it| format!("{}={}:{}", it.name, bound(it.soft), bound(it.hard)));
-    show::fields([
-        ("Name", line(&info.name)),
-        ("State", format!("{}, since {}", state(info.state), show::time(info.since))),
-        ("Reason", given(&info.reason)),
-        ("Quarantine", given(&info.quarantine.as_ref().map(|it| &it.reason))),
-        ("Evidence", given(&info.quarantine.as_ref().and_then(|it| it.evidence.as_ref()))),
-        ("Backend", info.backend.to_string()),
-        ("Image", line(&info.image)),
-        ("Created", format!("{} ({})", show::time(info.created), ago(info.created))),
-        ("History", info.history.to_string()),
-        ("Head", line(&info.head)),
-        ("Base", line(&info.base)),
-        ("Supervisor", given(&info.pid)),
-        ("Labels", pairs(&info.labels)),
-        ("CPUs", given(&options.cpus)),
-        ("Memory", given(&options.memory)),
-        ("Disk", given(&options.disk)),
-        ("Processes", given(&options.pids)),
-        ("Ulimits", show::command(&limits.collect::<Vec<_>>())),
-        ("User", given(&options.user)),
-        ("Workdir", given(&options.workdir)),
-        ("Environment", pairs(&options.env)),
-        ("Entrypoint", options.entrypoint.as_deref().map(show::command).unwrap_or_default()),
-        ("Hostname", given(&options.hostname)),
-        ("Tmpfs", show::command(&options.tmpfs)),
-        ("Secrets", show::command(&options.secrets)),
-        ("Secret files", show::command(&options.secret_files)),
-        ("Mounts", show::command(&options.mounts)),
-        ("Assets", pairs(&options.assets)),
-        ("Model", given(&options.model)),
-        ("Net", options.net.unwrap_or_default().to_string()),
-        ("Allowed", show::command(&options.allow)),
-        ("Denied", show::command(&options.deny)),
-        ("Ports", show::command(&options.ports)),
-        ("Network", given(&options.network)),
-        ("Resolvers", show::command(&options.dns)),
-        ("Connections", given(&options.max_connections)),
-        ("Bandwidth", given(&options.bandwidth)),
-        ("Idle timeout", given(&options.idle_timeout)),
-        ("On idle", given(&options.on_idle)),
-        ("Max duration", given(&options.max_duration)),
-        ("Max cost", given(&options.max_cost)),
-        ("Time to live", given(&options.ttl)),
-        ("On expiry", given(&options.on_expiry)),
-        ("Expires", info.expires.map(show::time).unwrap_or_default()),
-        ("History limit", given(&options.history_limit)),
-        ("Remote", given(&options.remote)),
-        ("Ignored", show::command(&options.ignore)),
-        ("Guest history", given(&options.guest_history)),
-    ])
 }
 
 async fn stats(session: &Session<'_>, mut names: Vec<String>) -> Result<Status> {
@@ -433,87 +317,10 @@ async fn stats(session: &Session<'_>, mut names: Vec<String>) -> Result<Status> 
     if session.out.json {
         session.print_results(&results, all);
     } else {
-        let within = |used: Size, limit: Option<Size>| {
-            limit.map_or(used.to_string(), |limit| format!("{used} / {limit}"))
-        };
-        let row = |it: &Usage| {
-            let (memory, disk) = (within(it.memory, it.memory_limit), within(it.disk, it.disk_limit));
-            let (processes, jobs) = (it.processes.to_string(), it.jobs.to_string());
-            [
-                line(&it.name),
-                it.cpu.to_string(),
-                memory,
-                it.host_memory.to_string(),
-                disk,
-                format!("{} / {}", Size(it.traffic.sent), Size(it.traffic.received)),
-                processes,
-                jobs,
-                it.uptime.to_string(),
-            ]
-        };
         if all || errors.len() < results.len() {
-            let header = [
-                "NAME",
-                "CPU",
-                "MEMORY",
-                "HOST MEMORY",
-                "DISK",
-                "NET OUT / IN",
-                "PROCESSES",
-                "JOBS",
-                "UPTIME",
-            ];
-            session.out.write(table(header, results.iter().flat_map(|(_, result)| result).map(row)));
+            session.out.write(usage(results.iter().flat_map(|(_, result)| result)));
         }
         errors.iter().for_each(|error| session.out.error(error));
     }
     Ok(if errors.is_empty() { SUCCESS } else { FAILURE })
-}
-
-fn jobs(list: &api::JobList) -> String {
-    let row = |job: &api::JobInfo| {
-        [
-            line(&job.id),
-            if job.timed_out { "timed out".into() } else { job.state.to_string() },
-            or_dash(job.exit_code),
-            ago(job.started),
-            Size(job.output_bytes).to_string(),
-            or_dash(job.node.as_deref().map(short)),
-            show::brief(&show::command(&job.command)),
-        ]
-    };
-    table(["JOB", "STATE", "EXIT", "STARTED", "OUTPUT", "NODE", "COMMAND"], list.jobs.iter().map(row))
-}
-
-/// Commands' output as it was written, with the other entries on marked lines of their own.
-struct LogText {
-    timestamps: bool,
-    screen: Option<Screen>,
-    mid_line: bool,
-}
-
-impl LogText {
-    fn next(&mut self, entry: &LogEntry) -> Vec<u8> {
-        let mut content = untwin(&entry.text, entry.text_base64.as_deref());
-        let (mut text, mut prefix) = (Vec::new(), String::new());
-        if self.timestamps {
-            prefix += &format!("{} ", style(format!("{:.3}", entry.time)).dim());
-        }
-        if entry.source != LogSource::Output {
-            prefix += &format!("{} ", style(format!("[{}]", entry.source)).dim());
-            text.extend(std::mem::take(&mut self.mid_line).then_some(b'\n'));
-            content.extend((!content.ends_with(b"\n")).then_some(b'\n'));
-        }
-        if let Some(screen) = &mut self.screen {
-            content = screen.next(&content).into();
-        }
-        for piece in content.split_inclusive(|&byte| byte == b'\n') {
-            if !self.mid_line {
-                text.extend(prefix.bytes());
-            }
-            text.extend(piece);
-            self.mid_line = !piece.ends_with(b"\n");
-        }
-        text
-    }
 }
