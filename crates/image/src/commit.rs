@@ -10,7 +10,7 @@ use crate::images::no_destination;
 use crate::layer::{self, Ending, Feed, Names, WHITEOUT};
 use crate::progress::Metered;
 use crate::reference::{Layout, Local, Reference};
-use crate::tar::{Member, Packer, SPARSE_FROM, Shape};
+use crate::tar::{Member, Packer, Shape};
 use crate::{Image, Images, output};
 
 enum Target {
@@ -103,8 +103,7 @@ impl Images {
 
     /// Writes a tree, in which whiteouts are devices, as a layer.
     fn pack(&self, batch: &Batch, tree: TreeId, feed: &mut Feed) -> Result<()> {
-        let mut packer =
-            Packer::new(batch, Metered::new(feed, &self.report, "commit".into(), None), SPARSE_FROM);
+        let mut packer = Packer::new(batch, Metered::new(feed, &self.report, "commit".into(), None));
         batch.walk(tree, b"", |path, entry| {
             let (dir, name) =
                 path.split_at(path.iter().rposition(|&byte| byte == b'/').map_or(0, |slash| slash + 1));

@@ -21,6 +21,7 @@ mod progress;
 mod record;
 mod reference;
 mod registry;
+mod staged;
 pub mod tar;
 #[cfg(test)]
 mod tests;

@@ -24,6 +24,9 @@ pub const DOCKER_GZIP_LAYER: &str = "application/vnd.docker.image.rootfs.diff.ta
 pub const TAG: &str = "org.opencontainers.image.ref.name";
 pub const NAME: &str = "io.containerd.image.name";
 
+/// The directory of a layout that has its blobs.
+pub const BLOBS: &str = "blobs/sha256";
+
 /// A manifest, an index or a configuration. Registries refuse manifests over 4 MiB.
 const MAX_DOCUMENT: u64 = 8 << 20;
 /// How many manifests are read in search of this platform's.
@@ -206,6 +209,10 @@ fn not_for_this_platform(mut others: Vec<String>) -> Error {
 fn checked(what: &str, digest: Digest, content: Result<Vec<u8>>) -> Result<Vec<u8>> {
     let content = content.and_then(|content| digest.check(Digest::of(&content)).map(|()| content));
     content.map_err(|error| error.context(format_args!("{what} {}", digest.short())))
+}
+
+pub fn blob_path(digest: Digest) -> String {
+    format!("{BLOBS}/{}", digest.hex())
 }
 
 pub fn read_document(from: impl Read) -> Result<Vec<u8>> {

@@ -6,73 +6,22 @@ use std::collections::HashSet;
 use std::fs::Permissions;
 use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use marcot_api::{Error, Result};
-use marcot_store::Meta;
 use serde_json::{Value, json};
-use tempfile::{NamedTempFile, TempPath};
 
 use crate::digest::Digest;
 use crate::layer::Layer;
-use crate::oci::{self, Descriptor, DockerEntry, Manifest};
+use crate::oci::{self, BLOBS, Descriptor, DockerEntry, Manifest, blob_path};
 use crate::progress::Metered;
 use crate::reference::{Format, Layout, Reference, Version, is_tag};
+use crate::staged::{BUFFER_SIZE, Staged, TEMPORARY, unwritable};
 use crate::tar::writer::Writer;
 use crate::tar::{Member, Shape};
 use crate::{Image, Images};
 
 const OCI_LAYOUT: &[u8] = br#"{"imageLayoutVersion":"1.0.0"}"#;
-const BLOBS: &str = "blobs/sha256";
-const TEMPORARY: &str = ".marcot-";
-const BUFFER_SIZE: usize = 1 << 18;
-
-/// A file that takes its name only once it is whole and on the disk.
-pub struct Staged {
-    file: BufWriter<std::fs::File>,
-    temporary: TempPath,
-    path: PathBuf,
-}
-
-impl Staged {
-    pub fn new(path: &Path, permissions: Permissions) -> Result<Staged> {
-        // What a link leads to is replaced, and not the link.
-        let path = path.canonicalize().unwrap_or_else(|_| path.into());
-        let dir = path.parent().unwrap_or(&path);
-        let file = tempfile::Builder::new().prefix(TEMPORARY).permissions(permissions).tempfile_in(dir);
-        let (file, temporary) = NamedTempFile::into_parts(file.map_err(|error| unwritable(dir, &error))?);
-        Ok(Staged { file: BufWriter::with_capacity(BUFFER_SIZE, file), temporary, path })
-    }
-
-    pub fn publish(mut self) -> Result<()> {
-        self.file.flush()?;
-        self.file.get_ref().sync_all()?;
-        self.temporary
-            .persist(&self.path)
-            .map_err(|error| Error::from(error.error).context(self.path.display()))
-    }
-}
-
-impl Write for Staged {
-    fn write(&mut self, data: &[u8]) -> io::Result<usize> {
-        self.file.write(data)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        self.file.flush()
-    }
-}
-
-/// Says it without the temporary's name, which would only confuse.
-fn unwritable(dir: &Path, error: &io::Error) -> Error {
-    let error =
-        Error::from(io::Error::from(error.kind())).context(format_args!("cannot write in {}", dir.display()));
-    if error.hint.is_some() {
-        error
-    } else {
-        error.hint("choose a directory that exists and that you may write in")
-    }
-}
 
 fn shared() -> Permissions {
     Permissions::from_mode(0o666)
@@ -120,10 +69,10 @@ impl Images {
         entry.annotations.insert(oci::TAG.into(), tag);
         entry.annotations.extend(name.as_ref().map(|name| (oci::NAME.into(), name.full())));
 
-        let path_of = |digest: Digest| format!("{BLOBS}/{}", digest.hex());
         let mut files: Vec<_> =
-            layers.iter().map(|layer| (path_of(layer.diff_id), Content::Layer(layer))).collect();
-        files.extend([&image.json, &manifest].map(|json| (path_of(Digest::of(json)), Content::Bytes(json))));
+            layers.iter().map(|layer| (blob_path(layer.diff_id), Content::Layer(layer))).collect();
+        files
+            .extend([&image.json, &manifest].map(|json| (blob_path(Digest::of(json)), Content::Bytes(json))));
         files.push(("oci-layout".into(), Content::Bytes(OCI_LAYOUT)));
         let mut seen = HashSet::new();
         files.retain(|file| seen.insert(file.0.clone()));
@@ -134,9 +83,9 @@ impl Images {
             let index =
                 oci::encode(&json!({ "schemaVersion": 2, "mediaType": oci::INDEX, "manifests": [&entry] }))?;
             let docker = oci::encode(&[DockerEntry {
-                config: path_of(Digest::of(&image.json)),
+                config: blob_path(Digest::of(&image.json)),
                 repo_tags: name.iter().map(Reference::to_string).collect(),
-                layers: layers.iter().map(|layer| path_of(layer.diff_id)).collect(),
+                layers: layers.iter().map(|layer| blob_path(layer.diff_id)).collect(),
             }])?;
             let mut files = files;
             files.extend([
@@ -150,15 +99,10 @@ impl Images {
 
     fn write_archive(&self, path: &Path, files: &[(String, Content)]) -> Result<()> {
         let pack = |out: &mut dyn Write| {
-            let member = |path: &str, mode, shape| Member {
-                path: path.into(),
-                meta: Meta { mode, ..Meta::default() },
-                shape,
-            };
             let mut tar = Writer::new(out, u64::MAX);
-            ["blobs", BLOBS].iter().try_for_each(|dir| tar.add(&member(dir, 0o755, Shape::Dir)))?;
+            ["blobs", BLOBS].iter().try_for_each(|dir| tar.add(&Member::plain(dir, 0o755, Shape::Dir)))?;
             for (name, content) in files {
-                let member = member(name, 0o644, Shape::file(content.size()));
+                let member = Member::plain(name, 0o644, Shape::file(content.size()));
                 tar.add_with(&member, |_, out| Ok(self.write_content(content, out)?))?;
             }
             tar.finish()
@@ -219,7 +163,7 @@ impl Images {
             let mut file = Staged::new(&dir.join("blob"), shared())?;
             self.write_content(content, &mut file)?;
             file.flush()?;
-            staged.push(Staged { path: dir.join(name), ..file });
+            staged.push(file.bound_for(dir.join(name)));
         }
         fs_err::create_dir_all(dir.join(BLOBS))?;
         staged.into_iter().try_for_each(Staged::publish)

@@ -12,7 +12,7 @@ use rustix::io::Errno;
 
 use super::Layer;
 use crate::digest::Digest;
-use crate::tar::{Member, Shape, join};
+use crate::tar::{Member, Shape, join, names};
 
 pub const WHITEOUT: &[u8] = b".wh.";
 /// Names that start so are aufs's own, and are neither files nor whiteouts.
@@ -193,19 +193,6 @@ pub fn check_depth(path: &[u8]) -> Result<()> {
     }
     let start = path[..MAX_NAME].escape_ascii();
     Err(Error::new(Code::LimitExceeded, format!("{start}… is more than {MAX_DEPTH} directories deep")))
-}
-
-/// The names in a path, without `.`, and with each `..` taken back but none beyond the root.
-fn names(path: &[u8]) -> Vec<&[u8]> {
-    let mut parts = Vec::new();
-    for part in path.split(|&byte| byte == b'/') {
-        match part {
-            b"" | b"." => {}
-            b".." => drop(parts.pop()),
-            _ => parts.push(part),
-        }
-    }
-    parts
 }
 
 /// As [`names`], for a path that a file can have.

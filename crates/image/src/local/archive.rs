@@ -12,8 +12,8 @@ use marcot_store::Special;
 use crate::Images;
 use crate::compression::{Compression, decompress};
 use crate::progress::Metered;
-use crate::tar::Shape;
 use crate::tar::read::{Reader, cut_off};
+use crate::tar::{Shape, join, names};
 
 const MAX_MEMBERS: usize = 1 << 18;
 const MAX_NAME: usize = 1024;
@@ -104,16 +104,7 @@ fn seekable(images: &Images, path: &Path) -> Result<File> {
 
 /// `path` as seen from `dir`, without `.` and `..`.
 fn plain(dir: &str, path: &[u8]) -> String {
-    let path = String::from_utf8_lossy(path);
-    let mut parts = Vec::new();
-    for part in dir.split('/').chain(path.split('/')) {
-        match part {
-            "" | "." => {}
-            ".." => drop(parts.pop()),
-            _ => parts.push(part),
-        }
-    }
-    parts.join("/")
+    String::from_utf8_lossy(&names(&join(dir.as_bytes(), path)).join(&b'/')).into_owned()
 }
 
 /// The content of one member. Several can be read at once.

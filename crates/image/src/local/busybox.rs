@@ -9,7 +9,7 @@ use std::process::{Command, Stdio};
 use fs_err::File;
 use fs_err::os::unix::fs::FileExt;
 use marcot_api::{Code, Error, Result};
-use marcot_store::{Meta, Special};
+use marcot_store::Special;
 
 use crate::Env;
 use crate::tar::writer::Writer;
@@ -104,16 +104,14 @@ pub fn write(program: &Path, out: impl Write) -> Result<()> {
         return Err(unusable("`sh` is not among them".into()));
     }
 
-    let member =
-        |path: &str, mode, shape| Member { path: path.into(), meta: Meta { mode, ..Meta::default() }, shape };
     let mut tar = Writer::new(out, u64::MAX);
     for (path, mode) in DIRECTORIES {
-        tar.add(&member(path, mode, Shape::Dir))?;
+        tar.add(&Member::plain(path, mode, Shape::Dir))?;
     }
     let binary = fs_err::read(program)?;
     let texts = FILES.map(|(path, text)| (path, 0o644, text.as_bytes()));
     for (path, mode, content) in texts.into_iter().chain([("bin/busybox", 0o755, binary.as_slice())]) {
-        tar.add_with(&member(path, mode, Shape::file(content.len() as u64)), |_, out| {
+        tar.add_with(&Member::plain(path, mode, Shape::file(content.len() as u64)), |_, out| {
             out.write_all(content)
         })?;
     }
@@ -123,7 +121,7 @@ pub fn write(program: &Path, out: impl Write) -> Result<()> {
         } else {
             "../".repeat(path.matches('/').count()) + "bin/"
         };
-        tar.add(&member(
+        tar.add(&Member::plain(
             &path,
             0o777,
             Shape::Special(Special::Symlink(format!("{up}busybox").into_bytes().into())),

@@ -4,9 +4,9 @@ use std::io::{self, Write};
 use std::path::Path;
 
 use marcot_api::{Reporter, Result};
-use sha2::Digest as _;
 
-use super::{Stamp, directory, layout, stat};
+use super::{Stamp, directory, stat};
+use crate::digest::Digest;
 use crate::progress::Metered;
 use crate::reference::{self, Format, Layout, Local};
 
@@ -54,24 +54,15 @@ impl HostImage {
 
     /// The name of its copy on another host, which changes whenever its files do. No registry has that domain.
     pub fn name_abroad(&self) -> Result<String> {
-        let (mut stamp, path) = (Stamp::default(), self.path());
-        let found = stat(path)?;
-        match self.0 {
-            Local::Rootfs(_) if found.is_dir() => directory::walk(path, Path::new(""), &mut |it| {
-                stamp.add(it.name, it.stat);
-                Ok(())
-            })?,
-            _ if found.is_dir() => stamp.add(b"", &fs_err::metadata(layout::index_of(path)?)?),
-            _ if found.is_file() => stamp.add(b"", &found),
-            _ => stamp.hash.update(jiff::Timestamp::now().to_string()),
-        }
+        let path = self.path();
+        let stamp = Stamp::of(&self.0, path, Path::new(""))?;
         stamp.settle();
-        let hash = stamp.hash.chain_update(self.0.to_string()).finalize();
+        let fresh = || Digest::of(format!("{}{}", jiff::Timestamp::now(), self.0).as_bytes());
+        let tag = stamp.digest(&self.0.to_string()).unwrap_or_else(fresh).hex();
         let name = path.file_name().unwrap_or_default().to_string_lossy().to_ascii_lowercase();
         let words = name.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
         let stem = words.map(|word| &word[..word.len().min(30)]).take(4).collect::<Vec<_>>().join("-");
-        let tag: String = hash[..8].iter().map(|byte| format!("{byte:02x}")).collect();
-        Ok(format!("client.invalid/{}:{tag}", if stem.is_empty() { "image" } else { &stem }))
+        Ok(format!("client.invalid/{}:{tag:.16}", if stem.is_empty() { "image" } else { &stem }))
     }
 
     /// Writes the file that [`HostImage::as_file`] stands for.

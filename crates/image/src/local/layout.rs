@@ -8,7 +8,7 @@ use marcot_store::Batch;
 use super::archive::Archive;
 use crate::digest::Digest;
 use crate::fetch::{self, Source, Stream};
-use crate::oci::{self, Descriptor, DockerEntry, Documents, Manifest};
+use crate::oci::{self, Descriptor, DockerEntry, Documents, Manifest, blob_path};
 use crate::reference::Reference;
 use crate::{Image, Images};
 
@@ -147,7 +147,7 @@ impl<'a> Shelf<'a> {
                 let index = Manifest { manifests: Some(entries.clone()), ..Manifest::default() };
                 let selected = oci::select(&self.files, index)?;
                 let layer = |layer: &Descriptor| {
-                    source(blob_name(layer.digest), Some(layer.digest), Some(layer.size))
+                    source(blob_path(layer.digest), Some(layer.digest), Some(layer.size))
                 };
                 let digest = (entries.len() == 1).then_some(entries[0].digest);
                 (selected.config, selected.layers.iter().map(layer).collect(), digest)
@@ -156,10 +156,6 @@ impl<'a> Shelf<'a> {
         let image = fetch::image(batch, &self.images.report, config, &sources)?;
         Ok(Found { image, digest, names: item.labels.clone() })
     }
-}
-
-fn blob_name(digest: Digest) -> String {
-    format!("blobs/sha256/{}", digest.hex())
 }
 
 impl Files {
@@ -190,10 +186,10 @@ impl Files {
 
 impl Documents for Files {
     fn manifest(&self, digest: Digest) -> Result<Vec<u8>> {
-        self.document(&blob_name(digest))
+        self.document(&blob_path(digest))
     }
 
     fn config(&self, digest: Digest) -> Result<Vec<u8>> {
-        self.document(&blob_name(digest))
+        self.document(&blob_path(digest))
     }
 }

@@ -6,8 +6,9 @@ use marcot_api::{Code, Error, Event, Result};
 use serde::Deserialize;
 use ureq::http::Method;
 
+use super::backoff::Failure;
 use super::credentials::{Credentials, DockerConfig};
-use super::http::{self, Answer, Body, Call, Failure};
+use super::http::{self, Answer, Body, Call};
 use super::{Registry, escape};
 
 /// The schemes and their parameters, with names in lower case, of a `WWW-Authenticate` header.

@@ -11,8 +11,8 @@ use base64::prelude::{BASE64_STANDARD, BASE64_STANDARD_NO_PAD};
 use marcot_api::{Code, Error, Result};
 use serde_json::{Map, Value, json};
 
-use crate::output::Staged;
 use crate::reference::{self, DOCKER_HUB};
+use crate::staged::Staged;
 use crate::{Env, oci};
 
 #[derive(Clone, PartialEq)]

@@ -1,76 +1,28 @@
-//! HTTP for one registry: whom to trust, which proxy to use, where credentials may go, and when to try again.
+//! HTTP for one registry: requests, their redirects, and where credentials may go.
 
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, Seek};
-use std::net::IpAddr;
-use std::path::PathBuf;
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use marcot_api::{Code, Error, Result};
 use ureq::http::{self, Method, Uri};
-use ureq::tls::{Certificate, ClientCert, PemItem, PrivateKey, RootCerts, TlsConfig};
-use ureq::{Agent, Proxy, SendBody};
+use ureq::{Agent, SendBody};
 
-use super::credentials::docker_dir;
+use super::backoff::Failure;
+use super::{proxy, tls};
+use crate::Images;
 use crate::progress::Metered;
 use crate::reference::{address, split_port};
-use crate::{Env, Images};
 
 const MAX_REDIRECTS: usize = 10;
-const RETRIES: u32 = 4;
-const FIRST_PAUSE: Duration = Duration::from_millis(if cfg!(test) { 2 } else { 250 });
-const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(60);
 /// A registry hashes and moves an upload before it answers.
 const UPLOAD_TIMEOUT: Duration = Duration::from_secs(600);
 
 pub type Response = http::Response<ureq::Body>;
-
-/// An error, and if it may pass, the least time to wait.
-pub struct Failure {
-    pub error: Error,
-    pub wait: Option<Duration>,
-}
-
-impl Failure {
-    pub fn passing(error: Error) -> Failure {
-        Failure { error, wait: Some(Duration::ZERO) }
-    }
-}
-
-impl From<Error> for Failure {
-    fn from(error: Error) -> Failure {
-        Failure { error, wait: None }
-    }
-}
-
-/// Counts failures in a row, and waits twice as long after each.
-#[derive(Default)]
-pub struct Backoff(u32);
-
-impl Backoff {
-    /// Returns when it is time to try again, or with the error if that is pointless.
-    pub fn after(&mut self, failure: Failure) -> Result<()> {
-        let wait =
-            failure.wait.filter(|&wait| wait <= LONGEST_PAUSE && self.0 < RETRIES).ok_or(failure.error)?;
-        std::thread::sleep(wait.max(FIRST_PAUSE * (1 << self.0)));
-        self.0 += 1;
-        Ok(())
-    }
-}
-
-pub fn retry<T>(mut attempt: impl FnMut() -> Result<T, Failure>) -> Result<T> {
-    let mut backoff = Backoff::default();
-    loop {
-        match attempt() {
-            Ok(done) => return Ok(done),
-            Err(failure) => backoff.after(failure)?,
-        }
-    }
-}
 
 pub struct Call<'a> {
     pub method: Method,
@@ -205,7 +157,7 @@ impl<'a> Http<'a> {
                 Error::new(Code::Network, message).hint("plain HTTP is only for a registry on loopback")
             );
         }
-        let proxy = proxy(&self.images.env, url)?;
+        let proxy = proxy::for_url(&self.images.env, url)?;
         proxy.as_ref().map_or(Ok(()), |_| self.images.fence.check(url))?;
         let key = (tls, proxy.is_some());
         let mut agents = self.agents.lock().unwrap_or_else(PoisonError::into_inner);
@@ -222,39 +174,8 @@ impl<'a> Http<'a> {
             .timeout_connect(Some(CONNECT_TIMEOUT))
             .timeout_per_read(Some(SILENCE_TIMEOUT))
             .timeout_per_write(Some(SILENCE_TIMEOUT));
-        let config = if tls { config.tls_config(self.tls()?) } else { config };
+        let config = if tls { config.tls_config(tls::config(self.images, &self.registry)?) } else { config };
         Ok(agents.entry(key).or_insert(self.images.fence.agent(config.build())).clone())
-    }
-
-    /// The system's authorities and this registry's own, and its client certificate if there is one.
-    fn tls(&self) -> Result<TlsConfig> {
-        let system = rustls_native_certs::load_native_certs().certs;
-        let mut roots: Vec<_> = system.iter().map(|der| Certificate::from_der(der).to_owned()).collect();
-        if let Some(file) = (self.images.env)("SSL_CERT_FILE") {
-            roots.extend(read_pem(file.into()).map_err(|error| error.context("SSL_CERT_FILE"))?.0);
-        }
-        let mut client = None;
-        let places =
-            [Some(self.images.home.clone()), docker_dir(&self.images.env), Some("/etc/docker".into())];
-        for place in places.into_iter().flatten().chain(["/etc/containers".into()]) {
-            let Ok(files) = fs_err::read_dir(place.join("certs.d").join(&self.registry)) else { continue };
-            for file in files {
-                let path = file?.path();
-                match path.extension().and_then(|extension| extension.to_str()) {
-                    Some("crt") => roots.extend(read_pem(path)?.0),
-                    Some("cert") if client.is_none() && !self.images.fence.anonymous => {
-                        let key_file = path.with_extension("key");
-                        let no_key =
-                            || Error::invalid(format!("{} holds no private key", key_file.display()));
-                        let key = read_pem(key_file.clone())?.1.ok_or_else(no_key)?;
-                        client = Some(ClientCert::new_with_certs(&read_pem(path)?.0, key));
-                    }
-                    _ => {}
-                }
-            }
-        }
-        let roots = if roots.is_empty() { RootCerts::WebPki } else { RootCerts::new_with_certs(&roots) };
-        Ok(TlsConfig::builder().root_certs(roots).client_cert(client).build())
     }
 
     fn failure(&self, url: &Uri, error: ureq::Error) -> Failure {
@@ -283,20 +204,6 @@ impl<'a> Http<'a> {
     }
 }
 
-fn read_pem(path: PathBuf) -> Result<(Vec<Certificate<'static>>, Option<PrivateKey<'static>>)> {
-    let bad = || Error::invalid(format!("{} holds no certificate or key in PEM form", path.display()));
-    let text = fs_err::read(&path)?;
-    let (mut certificates, mut key) = (Vec::new(), None);
-    for item in ureq::tls::parse_pem(text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text)) {
-        match item.map_err(|_| bad())? {
-            PemItem::Certificate(certificate) => certificates.push(certificate),
-            PemItem::PrivateKey(found) => key = Some(found),
-            _ => {}
-        }
-    }
-    if certificates.is_empty() && key.is_none() { Err(bad()) } else { Ok((certificates, key)) }
-}
-
 pub fn parse(url: &str) -> Result<Uri> {
     let parsed =
         url.split('#').next().and_then(|url| url.parse::<Uri>().ok()).filter(|url| url.host().is_some());
@@ -310,7 +217,7 @@ pub fn authority(url: &Uri) -> &str {
     url.authority().map_or("", |authority| authority.as_str().rsplit('@').next().unwrap_or_default())
 }
 
-fn port(url: &Uri) -> u16 {
+pub fn port(url: &Uri) -> u16 {
     url.port_u16().unwrap_or(if url.scheme_str() == Some("https") { 443 } else { 80 })
 }
 
@@ -321,48 +228,4 @@ pub fn same_origin(one: &Uri, other: &Uri) -> bool {
 
 pub fn is_loopback(host: &str) -> bool {
     host.eq_ignore_ascii_case("localhost") || address(host).is_some_and(|address| address.is_loopback())
-}
-
-/// The proxy for a URL, by the rules that Go, and so Docker, has for these variables.
-pub fn proxy(env: &Env, url: &Uri) -> Result<Option<Proxy>> {
-    let first =
-        |names: &[&'static str]| names.iter().find_map(|&name| Some((name, env(name)?.into_string().ok()?)));
-    let host = url.host().unwrap_or_default().to_ascii_lowercase();
-    let exempt = first(&["NO_PROXY", "no_proxy"]).unwrap_or_default().1.to_ascii_lowercase();
-    if is_loopback(&host) || exempt.split([',', ' ']).any(|rule| exempts(rule, &host, port(url))) {
-        return Ok(None);
-    }
-    let Some((name, value)) = first(&["HTTPS_PROXY", "https_proxy", "ALL_PROXY", "all_proxy"]) else {
-        return Ok(None);
-    };
-    // The value may hold a password, so it is not shown.
-    let proxy =
-        Proxy::new(value.trim()).ok().filter(|_| !value.trim().to_ascii_lowercase().starts_with("socks"));
-    proxy.map(Some).ok_or_else(|| {
-        Error::new(Code::Unsupported, format!("{name} is not the URL of an HTTP proxy"))
-            .hint("set HTTPS_PROXY to http://HOST:PORT, or name the registry in NO_PROXY")
-    })
-}
-
-fn exempts(rule: &str, host: &str, port: u16) -> bool {
-    if let Some((network, length)) = rule.split_once('/') {
-        let bits = |address| match address {
-            IpAddr::V4(address) => (32, u128::from(address.to_bits())),
-            IpAddr::V6(address) => (128, address.to_bits()),
-        };
-        return match (address(network).map(bits), address(host).map(bits), length.parse::<u32>()) {
-            (Some((width, network)), Some((other, host)), Ok(length))
-                if width == other && length <= width =>
-            {
-                (network ^ host).checked_shr(width - length).unwrap_or(0) == 0
-            }
-            _ => false,
-        };
-    }
-    let (name, only_port) = split_port(rule);
-    let domain = name.trim_start_matches(['*', '.']);
-    let within = host.strip_suffix(domain).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'));
-    rule == "*"
-        || address(rule).is_some_and(|rule| Some(rule) == address(host))
-        || (!domain.is_empty() && within && only_port.is_none_or(|only| only.parse() == Ok(port)))
 }

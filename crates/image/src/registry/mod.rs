@@ -1,11 +1,14 @@
 //! A client of the OCI distribution API.
 
 pub(crate) mod auth;
+mod backoff;
 pub(crate) mod credentials;
 pub(crate) mod fence;
 pub(crate) mod http;
+pub(crate) mod proxy;
 mod pull;
 mod push;
+mod tls;
 
 use std::io::Read;
 use std::sync::{Mutex, OnceLock, PoisonError};
@@ -17,8 +20,9 @@ use ureq::http::{Method, Uri};
 
 use crate::reference::{self, DOCKER_HUB, Reference, split_port};
 use crate::{Images, oci};
+use backoff::{Failure, retry};
 use credentials::{Credentials, DockerConfig};
-use http::{Answer, Call, Failure, Http, retry};
+use http::{Answer, Call, Http};
 
 /// How much of a server's complaint is read, and how much is shown.
 const MAX_COMPLAINT: u64 = 16 << 10;

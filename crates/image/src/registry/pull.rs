@@ -8,7 +8,8 @@ use ureq::BodyReader;
 use ureq::http::Method;
 
 use super::Registry;
-use super::http::{Backoff, Call, Failure, retry};
+use super::backoff::{Backoff, Failure, retry};
+use super::http::Call;
 use crate::catalog::{Record, Upstream};
 use crate::digest::Digest;
 use crate::fetch::{self, Source, Stream};

@@ -7,7 +7,8 @@ use flate2::write::GzEncoder;
 use marcot_api::Result;
 use ureq::http::Method;
 
-use super::http::{Body, Call, retry};
+use super::backoff::retry;
+use super::http::{Body, Call};
 use super::{Registry, escape, with_query};
 use crate::catalog::{Record, Upstream};
 use crate::digest::{Digest, Hashing};

@@ -7,9 +7,8 @@ use std::collections::HashMap;
 use std::io::{BufWriter, Write};
 use std::ops::Range;
 
-use marcot_api::{Error, Result};
-use marcot_store::{Entry, Kind, Store, TreeId};
-use marcot_store::{Meta, Special};
+use marcot_api::Result;
+use marcot_store::{Entry, Kind, Meta, Special, Store, TreeId};
 
 use crate::content::{copy_range, data_ranges};
 pub use crate::layer::{Ending, Layer, Names, apply, import};
@@ -28,6 +27,13 @@ pub struct Member {
     pub path: Vec<u8>,
     pub meta: Meta,
     pub shape: Shape,
+}
+
+impl Member {
+    /// One that belongs to root, and has no time and no attributes.
+    pub(crate) fn plain(path: &str, mode: u16, shape: Shape) -> Member {
+        Member { path: path.into(), meta: Meta { mode, ..Meta::default() }, shape }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -59,39 +65,24 @@ pub(crate) fn join(dir: &[u8], name: &[u8]) -> Vec<u8> {
     if dir.is_empty() { name.to_vec() } else { [dir, b"/", name].concat() }
 }
 
-/// Writes `path` of a tree, with all below it, as a tar whose top entry is called `top_name`. No link in
-/// `path` is followed. With an empty `top_name`, a directory's children are at the top, and it has no entry.
-/// Holes go as zeros, so that any reader will do.
-pub fn write(store: &Store, tree: TreeId, path: &[u8], top_name: &[u8], out: impl Write) -> Result<()> {
-    pack(store, tree, path, top_name, out, u64::MAX)
+/// The names in a path, without `.`, and with each `..` taken back but none beyond the root.
+pub(crate) fn names(path: &[u8]) -> Vec<&[u8]> {
+    let mut parts = Vec::new();
+    for part in path.split(|&byte| byte == b'/') {
+        match part {
+            b"" | b"." => {}
+            b".." => drop(parts.pop()),
+            _ => parts.push(part),
+        }
+    }
+    parts
 }
 
 /// Writes a whole tree as `./`. Files with very large holes are sparse files, in the PAX form.
 pub fn export(store: &Store, tree: TreeId, out: impl Write) -> Result<()> {
-    pack(store, tree, b"", b".", out, SPARSE_FROM)
-}
-
-fn pack(
-    store: &Store,
-    tree: TreeId,
-    path: &[u8],
-    top_name: &[u8],
-    out: impl Write,
-    sparse_from: u64,
-) -> Result<()> {
-    let mut packer = Packer::new(store, BufWriter::with_capacity(1 << 16, out), sparse_from);
-    store.walk(tree, path, |whole, entry| {
-        let below = &whole[path.len()..];
-        let name = if below.is_empty() {
-            top_name.into()
-        } else {
-            join(top_name, below.strip_prefix(b"/").unwrap_or(below))
-        };
-        match (name.is_empty(), entry.is_dir()) {
-            (true, true) => Ok(()),
-            (true, false) => Err(Error::invalid("a file needs a name in a tar")),
-            (false, _) => packer.add(&name, entry),
-        }
+    let mut packer = Packer::new(store, BufWriter::with_capacity(1 << 16, out));
+    store.walk(tree, b"", |path, entry| {
+        packer.add(&if path.is_empty() { b".".to_vec() } else { join(b".", path) }, entry)
     })?;
     Ok(packer.tar.finish()?)
 }
@@ -104,8 +95,8 @@ pub(crate) struct Packer<'a, W> {
 }
 
 impl<'a, W: Write> Packer<'a, W> {
-    pub fn new(store: &'a Store, out: W, sparse_from: u64) -> Self {
-        Packer { tar: Writer::new(out, sparse_from), store, first_names: HashMap::new() }
+    pub fn new(store: &'a Store, out: W) -> Self {
+        Packer { tar: Writer::new(out, SPARSE_FROM), store, first_names: HashMap::new() }
     }
 
     pub fn add(&mut self, path: &[u8], entry: &Entry) -> Result<()> {

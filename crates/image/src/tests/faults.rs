@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use super::servers::{Reply, Request, Sample, Server};
 use super::*;
-use crate::registry::{auth, http};
+use crate::registry::{auth, http, proxy};
 
 /// `ann:secret`
 pub const BASIC: &str = "YW5uOnNlY3JldA==";
@@ -212,7 +212,7 @@ fn the_proxy_is_for_all_but_loopback_and_no_proxy() {
     world.set("https_proxy", format!("http://{}", proxy.host));
     world.set("NO_PROXY", "near.test, .inner.test,port.test:5000,10.0.0.0/8");
     let choose =
-        |host: &str| http::proxy(&world.images.env, &http::parse(&format!("https://{host}/")).unwrap());
+        |host: &str| proxy::for_url(&world.images.env, &http::parse(&format!("https://{host}/")).unwrap());
     for host in ["far.test", "notnear.test", "port.test", "11.0.0.1", "localhost.test"] {
         assert!(choose(host).unwrap().is_some(), "{host}");
     }

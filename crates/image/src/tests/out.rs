@@ -175,11 +175,8 @@ fn a_failed_output_leaves_nothing_and_replaces_nothing() {
 fn a_trees_tar_is_the_same_tree_to_gnu_tar_and_to_rootfs() {
     let world = World::new();
     let (_, tree) = changed(&world);
-    let export = |path: &[u8], name: &[u8]| {
-        let mut tar = Vec::new();
-        crate::tar::write(&world.store, tree, path, name, &mut tar).map(|()| tar)
-    };
-    let tar = export(b"", b"").unwrap();
+    let mut tar = Vec::new();
+    crate::tar::export(&world.store, tree, &mut tar).unwrap();
     assert_same(&world.facts(world.rootfs(&tar).unwrap().tree), &world.facts(tree));
     world.write("all.tar", tar);
     let devices = if is_root() { "" } else { "--exclude odd/char --exclude odd/block" };
@@ -187,12 +184,6 @@ fn a_trees_tar_is_the_same_tree_to_gnu_tar_and_to_rootfs() {
         "mkdir out; tar --xattrs --xattrs-include='*' --numeric-owner {devices} -C out -xpf all.tar"
     ));
     assert_unpacked(&world, "out", tree, true);
-
-    let outline = |path, name| world.outline(world.rootfs(&export(path, name).unwrap()).unwrap().tree);
-    assert_eq!(outline(b"dir", b"top"), ["top/", "top/kept=1", "top/new=new"]);
-    assert_eq!(outline(b"dir", b"."), ["kept=1", "new=new"]);
-    assert_eq!(outline(b"odd/short", b"link"), ["link->setuid"]);
-    assert_fails(export(b"none", b"x"), Code::NotFound, "/none");
 }
 
 #[test]
