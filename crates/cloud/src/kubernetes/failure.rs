@@ -5,6 +5,8 @@ use kube::ResourceExt;
 use kube::client::UpgradeConnectionError;
 use marcot_api::{Code, Error};
 
+use crate::causes;
+
 pub const INSTALL: &str =
     "apply marcot's deploy/kubernetes there, or name another namespace in MARCOT_KUBERNETES_NAMESPACE";
 
@@ -24,13 +26,6 @@ impl Trouble {
     fn fatal(code: Code, message: String, hint: &str) -> Trouble {
         Trouble { error: Error::new(code, message).hint(hint), is_final: true }
     }
-}
-
-/// An error's message, with those of its sources that it leaves out.
-pub fn causes(error: &dyn std::error::Error) -> String {
-    std::iter::successors(error.source(), |it| it.source()).fold(error.to_string(), |text, cause| {
-        if text.contains(&cause.to_string()) { text } else { format!("{text}: {cause}") }
-    })
 }
 
 pub fn unreachable(server: &str, cause: impl std::fmt::Display) -> Error {

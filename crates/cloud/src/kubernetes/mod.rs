@@ -26,7 +26,7 @@ use serde_json::{Value, json};
 
 use self::failure::{INSTALL, is_gone};
 use self::objects::{ID, PORT, Record, SANDBOXES, object_name};
-use crate::{Door, Launch, Phase, Place, Station, Terms};
+use crate::{Door, Launch, Phase, Place, Station, Terms, causes, variable};
 
 /// The ConfigMap that names the remote.
 const SETTINGS: &str = "marcot";
@@ -45,17 +45,13 @@ pub struct Kubernetes {
     timeout: Duration,
 }
 
-fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().filter(|value| !value.is_empty())
-}
-
 impl Kubernetes {
     /// Reads the kubeconfig, or in a Pod without one its service account. It asks the cluster nothing.
     pub async fn open() -> Result<Kubernetes> {
         let context = variable("MARCOT_KUBERNETES_CONTEXT");
         let is_chosen = context.is_some() || variable("KUBECONFIG").is_some();
         let unusable = |error: &dyn std::error::Error| {
-            Error::invalid(format!("cannot use the kubeconfig: {}", failure::causes(error)))
+            Error::invalid(format!("cannot use the kubeconfig: {}", causes(error)))
                 .hint("name it in KUBECONFIG, and a context other than its current one in MARCOT_KUBERNETES_CONTEXT")
         };
         let options = KubeConfigOptions { context, ..KubeConfigOptions::default() };

@@ -18,6 +18,7 @@ use object_store::client::{HttpClient, HttpConnector, ReqwestConnector};
 
 use super::bucket::Bucket;
 use super::settings::Settings;
+use crate::causes;
 
 const KNOWN_REGIONS: &str = "us-east-1, us-east-2, us-west-2, eu-west-1 and ap-northeast-1";
 
@@ -55,14 +56,6 @@ impl ClassifyRetry for RateExceeded {
 
 fn is_throttling(text: &str) -> bool {
     ["rate exceeded", "throttl", "toomanyrequests"].iter().any(|it| text.to_lowercase().contains(it))
-}
-
-/// An error with all its causes.
-pub(super) fn causes(error: &(dyn std::error::Error + 'static)) -> String {
-    let mut texts: Vec<_> =
-        std::iter::successors(Some(error), |it| it.source()).map(|it| it.to_string()).collect();
-    texts.dedup_by(|inner, outer| outer.contains(&*inner));
-    texts.join(": ")
 }
 
 pub(crate) fn no_credentials(error: &CredentialsError) -> Error {

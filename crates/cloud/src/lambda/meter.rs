@@ -13,8 +13,8 @@ use serde::{Deserialize, Serialize};
 use super::LONGEST_LIFE;
 use super::account::{Account, between};
 use super::bucket::{Record, gone};
-use super::image::machine_of;
 use super::microvm::State;
+use super::recipe::machine_of;
 
 /// A sandbox is stopped when its money would last for less than this.
 pub(super) const MARGIN: Duration = Duration::from_secs(10);

@@ -185,16 +185,20 @@ impl Account {
         }
     }
 
+    async fn note_end(&self, record: &Record, life: &Life, when: Timestamp) -> Result<Record> {
+        let end = |record: &mut Record| {
+            record.lives.iter_mut().filter(|it| it.id == life.id).for_each(|it| it.end(when));
+        };
+        self.bucket.change(&record.name, &record.id, end).await
+    }
+
     /// Gets it running: on its MicroVM, or if that has ended, on a new one.
     pub async fn wake(&self, record: Record, report: &Reporter) -> Result<Record> {
         let Some(life) = record.lives.last() else { return self.launch(&record, report).await };
         // An end is awaited, since its hook pushes the last node.
         match self.state_when(life, |it| !matches!(it, State::Suspending | State::Ending)).await? {
             State::Ended { when, .. } => {
-                let end = |record: &mut Record| {
-                    record.lives.iter_mut().filter(|it| it.id == life.id).for_each(|it| it.end(when))
-                };
-                let noted = self.bucket.change(&record.name, &record.id, end).await?;
+                let noted = self.note_end(&record, life, when).await?;
                 match noted.lives.len() == record.lives.len() {
                     true => self.launch(&noted, report).await,
                     false => self.until_it_answers(noted).await,
@@ -259,10 +263,7 @@ impl Account {
         let known = record.lives.last();
         if let Some(life) = known {
             if let State::Ended { when, .. } = self.state(life).await? {
-                let end = |record: &mut Record| {
-                    record.lives.iter_mut().filter(|it| it.id == life.id).for_each(|it| it.end(when))
-                };
-                found(self.bucket.change(&record.name, &record.id, end).await)?;
+                found(self.note_end(record, life, when).await)?;
             } else {
                 self.terminate(&life.id).await?;
             }

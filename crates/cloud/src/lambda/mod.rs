@@ -6,6 +6,7 @@ mod image;
 mod meter;
 mod microvm;
 mod proxy;
+mod recipe;
 mod settings;
 mod upkeep;
 

@@ -7,10 +7,10 @@ use marcot_api::{Code, Error, Result, Timestamp};
 use serde_json::{Value, json};
 
 use super::API_PORT;
-use super::account::{Account, between, causes};
+use super::account::{Account, between};
 use super::bucket::{Record, gone};
 use super::meter::{Life, MARGIN, Reading};
-use crate::Door;
+use crate::{Door, causes};
 
 const AUTH: &str = "X-aws-proxy-auth";
 /// The most that AWS allows.

@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use marcot_api::{Backend, Code, Error, Options, Result, Span};
 
+use crate::variable;
+
 pub(super) struct Settings {
     pub bucket: String,
     /// Without a slash at either end.
@@ -16,10 +18,6 @@ pub(super) struct Settings {
     pub idle: Duration,
     /// A connector's ARN, or the name of one of AWS's.
     pub egress: String,
-}
-
-pub(super) fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().filter(|value| !value.is_empty())
 }
 
 fn required(name: &str, what: &str) -> Result<String> {
