@@ -17,6 +17,7 @@ mod process;
 mod proxy;
 mod rpc;
 mod sandbox;
+mod startup;
 mod template;
 mod transfer;
 mod watch;

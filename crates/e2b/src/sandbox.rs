@@ -91,6 +91,19 @@ impl Sandbox {
         Ok(())
     }
 
+    /// Lets it go on, with its processes if it still has them.
+    pub async fn resume(&mut self) -> Result<()> {
+        let (sandbox, was) = (self.id(), self.info.state);
+        self.info = match was {
+            State::Paused => self.client.send(marcot::api::Resume { sandbox }).await?,
+            _ => self.client.send(Start { sandbox, ..Default::default() }).await?,
+        };
+        if matches!(was, State::Stopped | State::Crashed) {
+            self.start_template().await?;
+        }
+        Ok(())
+    }
+
     /// Whether it has been killed, paused or has timed out since it was found.
     pub async fn has_left(&self) -> bool {
         let info = found(self.client.send(Inspect { sandbox: self.id() }).await);
@@ -206,20 +219,5 @@ impl E2b {
         described["envdAccessToken"] = self.token(&sandbox.info.name, Purpose::Envd).into();
         described["trafficAccessToken"] = self.token(&sandbox.info.name, Purpose::Traffic).into();
         described
-    }
-}
-
-impl Sandbox {
-    /// Lets it go on, with its processes if it still has them.
-    pub async fn resume(&mut self) -> Result<()> {
-        let (sandbox, was) = (self.id(), self.info.state);
-        self.info = match was {
-            State::Paused => self.client.send(marcot::api::Resume { sandbox }).await?,
-            _ => self.client.send(Start { sandbox, ..Default::default() }).await?,
-        };
-        if matches!(was, State::Stopped | State::Crashed) {
-            self.start_template().await?;
-        }
-        Ok(())
     }
 }

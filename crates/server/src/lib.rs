@@ -1,6 +1,6 @@
 //! The API over a Unix socket and HTTP. `docs/serving.md` specifies both.
 //!
-//! Nothing here knows one operation from another, or what a caller may have: that is the client's business.
+//! Operations are passed on by name. What they do, and what a caller may have, is the client's business.
 
 mod door;
 mod hooks;

@@ -12,7 +12,7 @@ use tokio::sync::mpsc;
 use crate::connection::Line;
 use crate::login::Login;
 
-const STDERR: u32 = 1;
+pub const STDERR: u32 = 1;
 /// What `ssh` itself exits with when it fails.
 const FAILED: u8 = 255;
 

@@ -13,6 +13,7 @@ use russh_sftp::protocol::{Packet, StatusCode};
 use tokio::sync::mpsc;
 
 use self::handles::Handles;
+use crate::command::STDERR;
 use crate::connection::Line;
 use crate::login::Login;
 
@@ -96,7 +97,7 @@ pub async fn run(line: Line) {
     let settle = async |sftp: &mut Sftp<'_>| {
         if let Err(error) = sftp.settle().await {
             let warning = format!("marcot: the changes are in no node yet: {error}\n");
-            client.during(out.extended_data_bytes(1, warning)).await;
+            client.during(out.extended_data_bytes(STDERR, warning)).await;
         }
     };
     let mut told = None;
@@ -122,7 +123,7 @@ pub async fn run(line: Line) {
             && [CLOSE, WRITE].contains(&packet[0])
             && told.replace(it.error_message.clone()).as_ref() != Some(&it.error_message)
         {
-            client.during(out.extended_data_bytes(1, format!("marcot: {}\n", it.error_message))).await;
+            client.during(out.extended_data_bytes(STDERR, format!("marcot: {}\n", it.error_message))).await;
         }
         let Ok(reply) = Bytes::try_from(reply) else { break };
         if !matches!(client.during(out.data_bytes(reply)).await, Some(Ok(()))) {
