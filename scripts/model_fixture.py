@@ -8,7 +8,7 @@ from pathlib import Path
 
 import gguf
 import numpy as np
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FILES = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
@@ -79,7 +79,9 @@ def convert(source: Path, target: Path) -> None:
 def main(target: Path) -> None:
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
         draft = Path(scratch, "model.gguf")
-        convert(Path(snapshot_download(REPOSITORY, allow_patterns=FILES, cache_dir=scratch)), draft)
+        for name in FILES:
+            hf_hub_download(REPOSITORY, name, local_dir=scratch)
+        convert(Path(scratch), draft)
         draft.rename(target)
 
 
