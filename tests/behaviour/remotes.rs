@@ -148,6 +148,8 @@ fn a_sandbox_with_a_remote_pushes_by_itself(t: &World) {
     reaches(&second);
     sb.verb("undo").ok();
     reaches(&first);
+    sb.verb("tournament").args(["--try", "true", "--test", "true"]).ok();
+    assert_eq!(t.host_sh("ls shared/sandboxes"), format!("{sb}\n"));
     sb.detach("", "trap 'echo last > file; exit' TERM; touch ready; while :; do sleep 1 & wait; done");
     sb.until("[ -e ready ]");
     sb.verb("stop").ok();

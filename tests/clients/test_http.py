@@ -115,6 +115,7 @@ def test_host_and_origin_are_checked(serve):
     for host in ["site.example", "notbox.example", "127.0.0.1.site.example", "other.example"]:
         for place in ["/v1/ls", "/", "/mcp", "/sandboxes"]:
             assert error(send(server, "GET", place, host=host)) == (403, "permission_denied")
+    assert error(send(server, "GET", "/sandboxes", host="80-site.example")) == (403, "permission_denied")
     for origin in ["null", "https://site.example", "http://127.0.0.1:1", "http://app.example"]:
         assert error(post(server, "ls", {}, origin=origin)) == (403, "permission_denied")
     with (

@@ -98,6 +98,7 @@ pub struct Progress {
 }
 
 /// Takes notices and progress from work that has no other dealings with its caller. It never blocks.
+#[doc(hidden)]
 pub type Reporter = std::sync::Arc<dyn Fn(Event) + Send + Sync>;
 
 /// The reply of an operation that has nothing to tell.

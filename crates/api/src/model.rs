@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::Size;
 
 /// Whether [`Options::model`](crate::Options::model) names a file of the host, and not a model of the hub.
+#[doc(hidden)]
 pub fn is_model_file(model: &str) -> bool {
     model.starts_with(['/', '.']) || (!model.contains('/') && model.ends_with(".gguf"))
 }

@@ -7,6 +7,7 @@ use std::str::FromStr;
 use crate::{Error, Result};
 
 /// Where a guest finds its assets.
+#[doc(hidden)]
 pub const ASSETS_DIR: &str = "/run/marcot/assets";
 
 /// One of [`Options::mounts`](crate::Options::mounts). It reads and prints as `SOURCE:GUEST_DIR[:ro]`.

@@ -72,6 +72,7 @@ impl fmt::Display for Text {
 }
 
 /// Bytes as replies carry them: as text, and where that loses something, with a twin in base64.
+#[doc(hidden)]
 pub fn twin(bytes: Vec<u8>) -> (String, Option<String>) {
     match String::from_utf8(bytes) {
         Ok(text) => (text, None),
@@ -123,6 +124,7 @@ pub(crate) mod binary {
 }
 
 /// A command as a shell would need it typed.
+#[doc(hidden)]
 pub fn shell_words(words: &[impl AsRef<str>]) -> String {
     let quote = |word: &str| {
         if !word.is_empty() && word.chars().all(|c| c.is_alphanumeric() || "-_./:=@%+,".contains(c)) {

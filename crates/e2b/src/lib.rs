@@ -73,9 +73,17 @@ enum Target {
     Signed,
 }
 
+fn port_and_id<B>(request: &axum::http::Request<B>) -> Option<(&str, &str)> {
+    host(request)?.split_once('.')?.0.split_once('-').filter(|(_, id)| sandbox::is_id(id))
+}
+
+/// Whether the request's host is `PORT-ID.DOMAIN`.
+pub fn names_a_port<B>(request: &axum::http::Request<B>) -> bool {
+    port_and_id(request).is_some()
+}
+
 fn target<B>(request: &axum::http::Request<B>) -> Option<Target> {
-    let by_host = host(request).and_then(|host| host.split_once('.')?.0.split_once('-'));
-    if let Some((port, id)) = by_host.filter(|(_, id)| sandbox::is_id(id)) {
+    if let Some((port, id)) = port_and_id(request) {
         return Some(Target::Port { id: id.into(), port: port.parse().ok() });
     }
     if let Some(id) = header(request.headers(), "e2b-sandbox-id") {

@@ -1,4 +1,4 @@
-//! The states of a sandbox, and the ways between them. No other code decides what a state allows.
+//! The states of a sandbox, and the ways between them.
 
 use marcot_api::{Code, Error, Result, State};
 

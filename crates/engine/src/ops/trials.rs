@@ -66,7 +66,9 @@ impl Engine {
             }
             _ => None,
         };
-        let plan = self.plan_from_node(parent, fork_options(history), false, events).await?;
+        let mut unshared = parent.clone();
+        unshared.sandbox.iter_mut().for_each(|sandbox| sandbox.record.options.remote = None);
+        let plan = self.plan_from_node(&unshared, fork_options(history), false, events).await?;
         let name = format!("trial-{}", random_hex::<4>());
         let tether = self
             .raise(&plan, vec![name.clone()], events)

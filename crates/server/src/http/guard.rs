@@ -41,11 +41,6 @@ fn without_port(authority: &str) -> String {
     host.map_or(authority, |it| it.0).trim_end_matches('.').to_ascii_lowercase()
 }
 
-/// Whether its host is `PORT-ID.DOMAIN`.
-pub fn names_a_port(request: &Request) -> bool {
-    authority(request).split_once('-').is_some_and(|(port, _)| port.parse::<u16>().is_ok())
-}
-
 impl Guard {
     pub fn new(config: &Config, token: String) -> Guard {
         let domains = config.domain.iter().map(|it| without_port(it)).chain(["localhost".into()]);

@@ -103,7 +103,7 @@ impl Site {
         }
         let for_e2b = self.e2b.claims(&request);
         // A guest's own server decides who may talk to it.
-        let origin = match for_e2b && guard::names_a_port(&request) {
+        let origin = match marcot_e2b::names_a_port(&request) {
             true => None,
             false => match self.guard.source(&request) {
                 Ok(origin) => origin,
