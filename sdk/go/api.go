@@ -1697,14 +1697,18 @@ type KernelList struct {
 
 // Where a guest kernel comes from.
 type KernelSource struct {
-	// Says which other fields are set: auto, package, host, file, url.
+	// Says which other fields are set: auto, package, host, file, url, build.
 	From    string `json:"from,omitzero"`
 	Modules string `json:"modules,omitzero"`
 	Name    string `json:"name,omitzero"`
+	// The source package. Without it or `path`, the newest.
+	Package string `json:"package,omitzero"`
 	Path    string `json:"path,omitzero"`
 	Release string `json:"release,omitzero"`
-	SHA256  string `json:"sha256,omitzero"`
-	URL     string `json:"url,omitzero"`
+	// Options of Linux, each `y`, `n` or a number, over marcot's own.
+	Set    map[string]string `json:"set,omitzero"`
+	SHA256 string            `json:"sha256,omitzero"`
+	URL    string            `json:"url,omitzero"`
 }
 
 // Checks every installed kernel against its hashes.

@@ -148,6 +148,8 @@ export const shapes: Record<string, Record<string, string | undefined> | undefin
   ImportEntry: {"modified": "Date"},
   JobInfo: {"started": "Date"},
   JobList: {"jobs": "JobInfo"},
+  KernelInstall: {"source": "KernelSource"},
+  KernelSource: {"set": "Map:"},
   LifecycleEvent: {"time": "Date"},
   LineMatch: {"path": "Twin", "text": "Twin"},
   LogEntry: {"time": "Date", "text": "Twin"},

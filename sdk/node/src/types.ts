@@ -448,7 +448,8 @@ export type KernelSource =
   | { from: "package"; name?: string | null }
   | { from: "host"; release?: string | null }
   | { from: "file"; path: string; modules?: string | null; sha256?: string | null }
-  | { from: "url"; url: string; sha256: string };
+  | { from: "url"; url: string; sha256: string }
+  | { from: "build"; package?: string | null; path?: string | null; set?: Record<string, string> };
 
 export interface LifecycleEvent {
   time: Date;

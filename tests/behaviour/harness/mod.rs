@@ -212,7 +212,8 @@ pub fn main(modules: &[&'static [Case]]) -> ExitCode {
                     case.name
                 );
                 let ignored = (needs_root && !is_root) || long::is_long(mode, remote, module, case.name);
-                trials.push(Trial::test(name, move || run(case, mode, remote)).with_ignored_flag(ignored));
+                let trial = Trial::test(name.clone(), move || long::timed(&name, || run(case, mode, remote)));
+                trials.push(trial.with_ignored_flag(ignored));
             }
         }
     }
