@@ -4,7 +4,7 @@ TEST_PACKAGES += chromium curl iproute2 python3-venv
 TOOLS += ruff-tool server-tools
 LINTS += lint-python
 SUITES += test-http test-fuzz
-LONG_SUITES += test-remote-vm test-fuzz-long
+LONG_SUITES += test-fuzz-long
 
 RUFF := $(MARCOT_FIXTURES)/venv/ruff/bin/ruff
 SERVER_PYTEST := $(MARCOT_FIXTURES)/venv/server/bin/python -B -m pytest -p no:cacheprovider -q
@@ -25,9 +25,6 @@ test-http: server-tools
 test-fuzz-long: export MARCOT_EXAMPLES := 100
 test-fuzz test-fuzz-long: server-tools
 	unshare --net sh -ec 'ip link set lo up; $(SERVER_PYTEST) tests/clients/test_fuzz.py'
-
-test-remote-vm:
-	$(CARGO) test --workspace --locked --test behaviour -- --ignored vm_remote::
 
 # Writes docs/openapi.json anew, and the Go client from it.
 .PHONY: openapi

@@ -10,7 +10,7 @@ const REPEATED: [&str; 4] = ["basics", "exec", "files", "history"];
 
 pub fn is_long(mode: Mode, remote: bool, module: &str, test: &str) -> bool {
     let on_vm = mode == Mode::Vm && (remote || module == "agents");
-    let is_repeat = remote || matches!(mode, Mode::Restored | Mode::VmFiles);
+    let is_repeat = remote || mode == Mode::Restored;
     on_vm || (is_repeat && !REPEATED.contains(&module)) || test.starts_with("long_")
 }
 
