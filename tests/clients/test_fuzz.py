@@ -12,7 +12,7 @@ from conftest import BUSYBOX
 EXAMPLES = os.environ.get("MARCOT_EXAMPLES", "6")
 CHECKS = "not_a_server_error,response_schema_conformance,content_type_conformance"
 # On a real sandbox these would never end, or would take it from the others.
-UNREAL = "fs.watch logs events egress wait rm quarantine pause update stop kill".split()
+UNREAL = "fs.watch logs events egress supervise wait rm quarantine pause update stop kill".split()
 
 
 def aimed_at(sandbox, document):
