@@ -26,6 +26,9 @@ TOKEN = "e2b_" + "0123456789abcdef" * 3
 # Only there to turn a hang into a failure.
 PATIENCE = int(os.environ.get("MARCOT_TEST_PATIENCE", "300"))
 
+# A shell's background job ignores Ctrl-C, and the programs under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
 
 def eventually(what, holds):
     start = time.monotonic()

@@ -92,7 +92,8 @@ fn work(t: &World, server: &Server, sb: &Sandbox, port: u16, turn: usize) {
 
 pub fn long_use_keeps_memory_descriptors_and_disk_flat(t: &World) {
     let third = Duration::from_secs(20 * super::setting("MARCOT_SOAK_MINUTES", 30) as u64);
-    let (interval, limit) = if t.is_vm() { (12, "16M") } else { (2, "4M") };
+    // The head always stays, and on `vm` it holds all memory that the guest has ever written to.
+    let (interval, limit) = if t.is_vm() { (12, "64M") } else { (2, "4M") };
     t.use_own_home("home");
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = listener.local_addr().unwrap().port();
