@@ -280,7 +280,11 @@ fn go_on(sb: &Sandbox) -> String {
         files.is_some()
     });
     eventually("no job runs", || {
-        sb.verb("jobs").data::<JobList>().jobs.iter().all(|job| job.state != JobState::Running)
+        let mut jobs = sb.verb("jobs").data::<JobList>().jobs;
+        jobs.retain(|job| job.state == JobState::Running);
+        // It may wait for input that its client did not live to send.
+        jobs.iter().for_each(|job| drop(sb.verb("attach -i").arg(&job.id).input("").run()));
+        jobs.is_empty()
     });
     files.unwrap()
 }
