@@ -300,8 +300,8 @@ impl Machine for Guest {
                 store.sync()?;
                 return layer::close(&dir);
             }
+            // Another launch or the removal of the sandbox comes next, and empties the trash.
             layer::discard(&dir)?;
-            super::empty_trash_later(&dir);
             // On a full disk the pin stays, until the next launch or the sandbox's removal.
             let _ = store.write(|catalog| catalog.unpin(&owner, keeper::PIN));
             Ok(())

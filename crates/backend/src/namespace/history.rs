@@ -10,6 +10,7 @@ use marcot_store::{Batch, Editor, Store, TreeId};
 
 use super::ids::Ids;
 use super::layer::Overlay;
+use super::parcel::relay;
 use super::translate::{ToGuest, ToHost};
 use crate::Capture;
 
@@ -53,7 +54,7 @@ impl Files {
         let base = if how.everything { self.lower } else { how.previous };
         let editor = Editor::new(batch, Some(base))?.with_lower(self.lower);
         let mut sink = ToGuest::new(self.ids, batch, how.previous, editor);
-        self.with_tracker(|tracker| Ok(tracker.capture(how.everything, &mut sink)?))?;
+        self.with_tracker(|tracker| Ok(relay(&mut sink, |sink| tracker.capture(how.everything, sink))?))?;
         sink.finish()?.finish()
     }
 

@@ -10,7 +10,8 @@ use rustix::fs::CWD;
 use super::files::open_dir;
 use super::ids::Ids;
 use super::index;
-use super::unpack::{ENTRY_BYTES, unpack};
+use super::parcel::ENTRY_BYTES;
+use super::unpack::unpack;
 use crate::Host;
 use crate::cache::Entry;
 

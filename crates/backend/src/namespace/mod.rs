@@ -16,6 +16,7 @@ mod link;
 mod lower;
 mod mounts;
 mod near;
+mod parcel;
 mod process;
 mod seccomp;
 #[cfg(test)]

@@ -5,7 +5,6 @@
 
 use std::collections::BTreeSet;
 use std::io;
-use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 
@@ -15,13 +14,9 @@ use marcot_protocol::edit::{Edit, Sink, TreePath};
 use marcot_store::{Store, TreeId};
 
 use super::ids::Ids;
+use super::parcel::{ENTRY_BYTES, PARCEL_BYTES, PARCELS, Parcel};
 use super::translate::ToHost;
 
-/// What an entry takes on disk, roughly, besides its content.
-pub const ENTRY_BYTES: u64 = 2048;
-/// The reader hands over this much at a time, and runs this many parcels ahead of each writer.
-const PARCEL_BYTES: u64 = 1 << 20;
-const PARCELS: usize = 2;
 const MAX_WRITERS: usize = 4;
 
 /// Tells `progress` the weight of each part. Returns one name of each file that has several.
@@ -61,27 +56,8 @@ pub fn unpack(
 
 fn write(root: &OwnedFd, parcels: Receiver<Parcel>) -> io::Result<()> {
     let mut writer = Writer::new(root.try_clone()?);
-    for parcel in parcels {
-        for piece in parcel.pieces {
-            match piece {
-                Piece::Edit(edit) => writer.edit(edit)?,
-                Piece::Data(range) => writer.data(&parcel.data[range])?,
-            }
-        }
-    }
+    parcels.into_iter().try_for_each(|parcel| parcel.deliver(&mut writer))?;
     writer.finish()
-}
-
-enum Piece {
-    Edit(Edit),
-    Data(Range<usize>),
-}
-
-#[derive(Default)]
-struct Parcel {
-    pieces: Vec<Piece>,
-    data: Vec<u8>,
-    weight: u64,
 }
 
 /// Gives runs of whole files to the writers in turn.
@@ -98,11 +74,11 @@ struct Dealer<'a, P> {
 }
 
 impl<P: FnMut(u64)> Dealer<'_, P> {
-    fn add(&mut self, piece: Piece, weight: u64) -> io::Result<()> {
-        self.parcel.pieces.push(piece);
-        self.parcel.weight += weight;
-        self.dealt += weight;
-        if self.parcel.weight >= PARCEL_BYTES { self.hand_over() } else { Ok(()) }
+    fn add(&mut self, put: impl FnOnce(&mut Parcel)) -> io::Result<()> {
+        let before = self.parcel.weight;
+        put(&mut self.parcel);
+        self.dealt += self.parcel.weight - before;
+        if self.parcel.is_full() { self.hand_over() } else { Ok(()) }
     }
 
     fn hand_over(&mut self) -> io::Result<()> {
@@ -122,21 +98,19 @@ impl<P: FnMut(u64)> Sink for Dealer<'_, P> {
                 self.links.push((path, to));
                 Ok(())
             }
-            Edit::Hole(_) => self.add(Piece::Edit(edit), 0),
+            Edit::Hole(_) => self.add(|parcel| parcel.edit(edit)),
             _ => {
                 if self.dealt >= PARCEL_BYTES / 2 {
                     self.hand_over()?;
                     self.lanes.rotate_left(1);
                     self.dealt = 0;
                 }
-                self.add(Piece::Edit(edit), ENTRY_BYTES)
+                self.add(|parcel| parcel.edit(edit))
             }
         }
     }
 
     fn data(&mut self, data: &[u8]) -> io::Result<()> {
-        let start = self.parcel.data.len();
-        self.parcel.data.extend_from_slice(data);
-        self.add(Piece::Data(start..self.parcel.data.len()), data.len() as u64)
+        self.add(|parcel| parcel.data(data))
     }
 }
