@@ -114,7 +114,8 @@ impl Output {
 
     fn complain(&self, label: &str, colour: Color, error: &Error) {
         self.label(label, colour, &error.message);
-        for path in &error.paths {
+        // A message may give a path a line of its own, with the reason.
+        for path in error.paths.iter().filter(|path| !error.message.contains(&format!("\n{path}: "))) {
             self.say(&format!("  {}\n", line(path)));
         }
         if let Some(hint) = &error.hint {

@@ -92,7 +92,7 @@ impl Build {
     pub async fn run(self, session: &Session<'_>) -> Result<Status> {
         let Sandbox { backend, cpus, memory, disk, secret: secrets, secret_file: secret_files, network } =
             self.sandbox;
-        let backend = backend.map_or_else(super::options::preferred_backend, |backend| Ok(Some(backend)))?;
+        let backend = backend.map_or_else(marcot::preferred_backend, |backend| Ok(Some(backend)))?;
         let is_piped = self.file.as_ref().is_some_and(|file| file.as_os_str() == "-");
         let text = is_piped.then(|| std::io::read_to_string(Pipe)).transpose();
         let request = marcot_dockerfile::Build {

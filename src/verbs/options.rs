@@ -275,13 +275,3 @@ impl NewSandbox {
         Ok(Create { name, replace: self.replace, pull: self.pull, options, ..Create::default() })
     }
 }
-
-pub fn preferred_backend() -> Result<Option<Backend>> {
-    let parse = |word: std::ffi::OsString| {
-        word.to_string_lossy().parse().map_err(|_| {
-            Error::invalid(format!("MARCOT_BACKEND is `{}`, which is no backend", word.display()))
-                .hint("set it to vm or namespace")
-        })
-    };
-    std::env::var_os("MARCOT_BACKEND").filter(|word| !word.is_empty()).map(parse).transpose()
-}

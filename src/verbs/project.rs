@@ -12,7 +12,7 @@ use marcot_project::{Agent, Applied, AppliedChange, Apply, Outcome, Project, Pro
 use serde_json::json;
 
 use super::command::Invocation;
-use super::options::{NewSandbox, preferred_backend};
+use super::options::NewSandbox;
 use crate::args::Located;
 use crate::job::{self, Role, unless_signalled};
 use crate::output::Output;
@@ -73,7 +73,7 @@ impl Sources {
 /// A sandbox made from a node keeps its parent's backend, whatever the environment prefers.
 pub fn prefer_backend(create: &mut Create) -> Result<()> {
     if create.from.is_none() && create.options.backend.is_none() {
-        create.options.backend = preferred_backend()?;
+        create.options.backend = marcot::preferred_backend()?;
     }
     Ok(())
 }

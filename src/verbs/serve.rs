@@ -87,20 +87,18 @@ impl Serve {
             out.reply(&marcot_server::openapi(), |document| format!("{document:#}\n"));
             return Ok(SUCCESS);
         }
-        let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
-        let backend = variable("MARCOT_BACKEND").map(|name| name.parse::<Backend>()).transpose();
         let config = Config {
             home: std::path::absolute(marcot::default_home()?)?,
             socket: self.socket,
             listen: self.listen,
             hooks: self.lambda_hooks.map(Hooks::at),
-            token: variable("MARCOT_TOKEN"),
+            token: std::env::var("MARCOT_TOKEN").ok().filter(|token| !token.is_empty()),
             tls: self.tls_cert.zip(self.tls_key),
             domain: self.domain,
             hosts: self.allow_host,
             origins: self.allow_origin,
             grants: self.grant,
-            backend: self.backend.or(backend.map_err(|error| error.context("MARCOT_BACKEND"))?),
+            backend: self.backend.or(marcot::preferred_backend()?),
             default_image: self.default_image,
             limits: Limits {
                 request: self.max_request,

@@ -4,7 +4,7 @@ use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use marcot_api::{Error, Result, Size};
+use marcot_api::{Backend, Error, Result, Size};
 use marcot_backend::cache::Cache;
 use serde::Deserialize;
 
@@ -15,6 +15,17 @@ pub fn default_home() -> Result<PathBuf> {
     var("MARCOT_HOME")
         .or_else(|| Some(data()?.join("marcot")))
         .ok_or_else(|| Error::invalid("this user has no home directory").hint("set MARCOT_HOME"))
+}
+
+/// `MARCOT_BACKEND`.
+pub fn preferred_backend() -> Result<Option<Backend>> {
+    let parse = |word: std::ffi::OsString| {
+        word.to_string_lossy().parse().map_err(|_| {
+            Error::invalid(format!("MARCOT_BACKEND is `{}`, which is no backend", word.display()))
+                .hint("set it to vm or namespace")
+        })
+    };
+    std::env::var_os("MARCOT_BACKEND").filter(|word| !word.is_empty()).map(parse).transpose()
 }
 
 pub(crate) struct Home {

@@ -38,7 +38,7 @@ pub use marcot_backend::handover::Fd;
 
 pub use crate::bootstrap::{Admission, Bootstrap, Offer};
 use crate::home::Home;
-pub use crate::home::default_home;
+pub use crate::home::{default_home, preferred_backend};
 pub use crate::io::{Caller, EventQueue, Io};
 pub use crate::link::use_program;
 pub use crate::served::{Grant, STREAM};

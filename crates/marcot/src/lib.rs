@@ -32,9 +32,9 @@ pub use client::{Call, Client};
 pub use copy::{Copied, CopyFiles, Endpoint};
 pub use marcot_api as api;
 pub use marcot_api::{Error, Result};
-#[doc(hidden)]
-pub use marcot_engine::default_home;
 pub use marcot_engine::{Grant, run_internal, use_program};
+#[doc(hidden)]
+pub use marcot_engine::{default_home, preferred_backend};
 pub use on::On;
 #[doc(hidden)]
 pub use remote::message;

@@ -70,10 +70,8 @@ impl Plan {
 /// Also makes the remote mean the same from any directory.
 pub(super) fn with_default_backend(mut options: Options) -> Result<Options> {
     options.remote = options.remote.as_deref().map(super::remotes::anchored).transpose()?;
-    if let (None, Some(name)) =
-        (options.backend, std::env::var("MARCOT_BACKEND").ok().filter(|name| !name.is_empty()))
-    {
-        options.backend = Some(name.parse().map_err(|error: Error| error.context("MARCOT_BACKEND"))?);
+    if options.backend.is_none() {
+        options.backend = crate::preferred_backend()?;
     }
     Ok(options)
 }

@@ -2,16 +2,14 @@
 
 use std::path::Path;
 
-use marcot_api::{Error, Mount, MountSource, Options, Request, Result, Run, is_model_file};
+use marcot_api::{Mount, MountSource, Options, Request, Result, Run, is_model_file};
 
 pub(super) fn settle(request: &mut Request) -> Result<()> {
     match request {
         Request::Create(create) | Request::Run(Run { create, .. }) => {
             // Without one the server's default holds.
-            let name = std::env::var("MARCOT_BACKEND").ok().filter(|name| !name.is_empty());
-            if let (None, Some(name)) = (create.options.backend, name) {
-                create.options.backend =
-                    Some(name.parse().map_err(|it: Error| it.context("MARCOT_BACKEND"))?);
+            if create.options.backend.is_none() {
+                create.options.backend = crate::preferred_backend()?;
             }
             anchor(&mut create.options)
         }
