@@ -85,7 +85,7 @@ fn a_guest_sees_nothing_of_the_host() {
             );
             guest.shut_down(false).await.unwrap();
             assert_eq!(remains(&rig.dir), Remains::Nothing);
-            super::release(&rig.dir).unwrap();
+            release(&rig.dir).unwrap();
             assert_eq!(std::fs::read_dir(&rig.dir).unwrap().count(), 0);
 
             let planted = build(&rig.host.store, Some(rig.image), |editor| {
