@@ -210,8 +210,8 @@ class Machine:
 
     def signal(self, number, only=None):
         for pid in list(descendants(self.process.pid)):
-            if only is None or only in Path(f"/proc/{pid}/cmdline").read_text().split("\0"):
-                with contextlib.suppress(ProcessLookupError):
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                if only is None or only in Path(f"/proc/{pid}/cmdline").read_text().split("\0"):
                     os.kill(pid, number)
 
     def freeze(self):
