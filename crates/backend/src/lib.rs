@@ -9,10 +9,10 @@ pub mod vm;
 
 use std::os::fd::RawFd;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use async_trait::async_trait;
-use marcot_api::{Backend, Check, Reporter, Result};
+use marcot_api::{Backend, Check, Error, Reporter, Result};
 use marcot_protocol::mux::Mux;
 use marcot_protocol::{Setup, Track, Usage};
 use marcot_store::{Batch, Hash, Store, TreeId};
@@ -185,4 +185,12 @@ pub fn checks(backend: Backend, host: &Host) -> Vec<Check> {
         Backend::Vm => vm::checks(host),
         Backend::Namespace => namespace::checks(host),
     }
+}
+
+async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.map_err(Error::internal)?
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

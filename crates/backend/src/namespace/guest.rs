@@ -2,7 +2,7 @@
 
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -23,7 +23,7 @@ use super::keeper::{self, Parts};
 use super::process::Init;
 use super::{files_only, layer};
 use crate::handover::{self, Adoption, Kind};
-use crate::{Capture, Host, Launch, Link, Machine, agent};
+use crate::{Capture, Host, Launch, Link, Machine, agent, blocking, lock};
 
 /// For the agent's first answer, and for killed processes to go.
 const DEADLINE: Duration = Duration::from_secs(30);
@@ -31,14 +31,6 @@ const DEADLINE: Duration = Duration::from_secs(30);
 const LAST_BREATH: Duration = Duration::from_secs(1);
 /// Often enough that the kernel's queue does not overflow under a busy writer.
 const DRAIN_INTERVAL: Duration = Duration::from_millis(20);
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-    tokio::task::spawn_blocking(work).await.map_err(Error::internal)?
-}
 
 fn shut_down() -> Error {
     Error::new(Code::InvalidState, "the guest was shut down")

@@ -71,8 +71,8 @@ pub struct Plan {
 
 /// What the process inherits.
 pub struct Descriptors<'a> {
-    /// The parent sends one byte once ids and root are ready, and one once the program is. A step that fails
-    /// is sent back: its errno, then its name.
+    /// The parent sends one byte once ids and root are ready. A step that fails is sent back: its errno, then its
+    /// name.
     pub control: OwnedFd,
     pub channel: OwnedFd,
     pub console: OwnedFd,
@@ -156,7 +156,6 @@ impl Plan {
         step("drop the host's root", unmount(c".", UnmountFlags::DETACH))?;
         step("enter the root", process::chdir(c"/"))?;
         let program = step("place the agent's descriptors", place_descriptors(fds))?;
-        hear_parent()?;
 
         let arguments = [c"marcot-agent".as_ptr(), self.flag.as_ptr(), null()];
         let (fd, empty) = (program.as_raw_fd(), c"".as_ptr());

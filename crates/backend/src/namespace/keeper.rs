@@ -106,7 +106,7 @@ fn run(
     cgroups.admit(child.init.pid)?;
     let overlay = layer.mount(directories)?;
     mounts::open_the_way(launch, &layer.path)?;
-    child.enter_root()?;
+    child.enter_root();
     if launch.start == Start::Fresh {
         store.write(|catalog| catalog.pin(&launch.owner, PIN, &[lower.base.0, lower.tree.0]))?;
     }

@@ -18,6 +18,7 @@ mod mounts;
 mod near;
 mod parcel;
 mod process;
+mod program;
 mod seccomp;
 #[cfg(test)]
 mod tests;
@@ -49,7 +50,11 @@ const PATIENCE: Duration = Duration::from_secs(10);
 
 pub(crate) fn prepare_process() -> Result<()> {
     let ids = Ids::get()?;
-    if userns::has_power(ids) { Ok(()) } else { userns::enter(ids) }
+    if !userns::has_power(ids) {
+        userns::enter(ids)?;
+    }
+    program::copy_ahead();
+    Ok(())
 }
 
 pub(crate) async fn launch(host: &Host, launch: Launch) -> Result<Arc<dyn Machine>> {

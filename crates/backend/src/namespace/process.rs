@@ -1,13 +1,11 @@
 //! The guest's first process, as its parent handles it.
 
-use std::fs::File;
-use std::io::{self, PipeReader, Read, Write};
+use std::io::{self, PipeReader, Read};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 use marcot_api::{Code, Error, Result};
-use rustix::fs::{MemfdFlags, SealFlags, memfd_create};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::SendFlags;
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, pidfd_send_signal, waitid};
@@ -74,7 +72,6 @@ impl Init {
 pub struct Child {
     pub init: Init,
     control: UnixStream,
-    program: File,
     pub console: Arc<PipeReader>,
 }
 
@@ -89,7 +86,7 @@ impl Child {
                 .map_err(io::Error::from)?;
         }
         let (console, their_console) = io::pipe()?;
-        let program = executable_memory().map_err(|errno| refused("make a memfd for the agent", errno))?;
+        let program = super::program::take()?;
         let fds = Descriptors {
             control: their_control.into(),
             channel: their_channel.into(),
@@ -116,7 +113,7 @@ impl Child {
         drop(fds);
         // SAFETY: the kernel has just made this descriptor for us.
         let init = Init::new(pid, unsafe { OwnedFd::from_raw_fd(pidfd) });
-        let child = Child { init, control, program, console: console.into() };
+        let child = Child { init, control, console: console.into() };
         for (file, map) in [("uid_map", &ids.uids), ("gid_map", &ids.gids)] {
             std::fs::write(format!("/proc/{pid}/{file}"), map.for_guest())
                 .map_err(|error| refused("map the guest's ids", error))?;
@@ -125,21 +122,15 @@ impl Child {
     }
 
     /// Lets the process go on into the mounted root, and become the agent.
-    pub fn enter_root(&mut self) -> Result<()> {
+    pub fn enter_root(&self) {
         // If it has failed already, `started` tells why.
-        let proceed = || rustix::net::send(&self.control, &[0], SendFlags::NOSIGNAL);
-        let _ = proceed();
-        (&self.program).write_all(crate::agent::PROGRAM)?;
-        let seals = SealFlags::SEAL | SealFlags::SHRINK | SealFlags::GROW | SealFlags::WRITE;
-        rustix::fs::fcntl_add_seals(&self.program, seals).map_err(io::Error::from)?;
-        let _ = proceed();
-        Ok(())
+        let _ = rustix::net::send(&self.control, &[0], SendFlags::NOSIGNAL);
     }
 
     /// Waits until the agent has been executed.
     pub fn started(&mut self) -> Result<()> {
         let mut report = Vec::new();
-        // A process that fails leaves our bytes unread, which resets the connection after its report.
+        // A process that fails may leave our byte unread, which resets the connection after its report.
         let _ = self.control.read_to_end(&mut report);
         let Some((errno, step)) = report.split_first_chunk() else { return Ok(()) };
         let step = String::from_utf8_lossy(step);
@@ -162,14 +153,4 @@ impl Drop for Child {
         self.init.kill();
         self.init.reap();
     }
-}
-
-fn executable_memory() -> Result<File, Errno> {
-    let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
-    match memfd_create(c"marcot-agent", flags | MemfdFlags::EXEC) {
-        // Before Linux 6.3 there is no such flag, and every memfd is executable.
-        Err(Errno::INVAL) => memfd_create(c"marcot-agent", flags),
-        made => made,
-    }
-    .map(File::from)
 }

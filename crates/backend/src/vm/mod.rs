@@ -26,10 +26,10 @@ mod state;
 #[cfg(all(test, target_arch = "x86_64"))]
 mod tests;
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
-use marcot_api::{Error, Result};
+use marcot_api::Result;
 
 pub use self::arguments::SPARE_DISKS;
 pub(crate) use self::attached::format_disk;
@@ -41,7 +41,7 @@ pub(crate) use self::platform::Platform;
 pub use self::share::SERVE_FILES;
 pub use self::start::release_templates;
 pub use self::state::{DEFAULT_DISK, DEFAULT_MEMORY, DISK_SIZE, MIN_DISK};
-use crate::{Console, Host, Launch, Machine};
+use crate::{Console, Host, Launch, Machine, blocking, lock};
 
 /// How long a guest or QEMU may take over what it does in a moment on an idle host.
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -49,12 +49,4 @@ const PATIENCE: Duration = Duration::from_secs(120);
 pub(crate) async fn launch(host: &Host, launch: Launch) -> Result<Arc<dyn Machine>> {
     let host = host.clone();
     Ok(Arc::new(blocking(move || start::launch(&host, &launch)).await?))
-}
-
-async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-    tokio::task::spawn_blocking(work).await.map_err(Error::internal)?
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
