@@ -86,7 +86,7 @@ fn logs_hold_the_kernels_console(t: &World) {
 fn a_failed_boot_shows_the_guests_last_words(t: &World) {
     t.use_own_home("home");
     // It has all that is checked at installation, but one of its modules cannot be loaded.
-    t.host("dpkg-deb", "-x").arg(t.kernel_package()).arg("package").ok();
+    t.host("dpkg-deb", "-x").arg(fixture("kernel.deb")).arg("package").ok();
     t.host_sh(
         "module=$(find package -name 'virtio_mmio.ko*'); case $module in *.xz) unxz $module;; esac
          LC_ALL=C sed -i 's/register_virtio_device/register_virtio_absent/g' ${module%.xz}

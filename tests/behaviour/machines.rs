@@ -153,8 +153,12 @@ fn hooks_run_after_every_restore(t: &World) {
     assert_eq!(add(&sb, 1), 1);
     sb.verb("checkout").arg(&node).ok();
     assert_eq!(add(&sb, 0), 100);
-    let logs = sb.verb("logs").run().exits(0);
-    assert_has!(logs.text() + &logs.stderr, "it broke", "1-fails failed");
+    eventually("the console tells of the hook that failed", || {
+        let logs = sb.verb("logs").run().exits(0);
+        let all = logs.text() + &logs.stderr;
+        // The command that wrote the hook is in the log too.
+        all.matches("it broke").count() > 1 && all.contains("1-fails failed")
+    });
     let fork = t.fork(&sb.name, "");
     assert_eq!((add(&fork, 0), fork.sh("cat /run/name").trim()), (200, &*fork.name));
 }
