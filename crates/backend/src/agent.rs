@@ -43,6 +43,7 @@ pub fn refused(failure: Failure) -> Error {
         }
         Cause::Invalid => (Code::InvalidArgument, None),
         Cause::NoSuchProgram => (Code::CommandNotFound, Some("for a line of shell, use: sh -c '…'")),
+        Cause::NoInterpreter => (Code::CommandNotFound, Some("install it, or undo what removed it")),
         Cause::NotExecutable => (Code::NotExecutable, None),
         Cause::NoSuchDirectory => (Code::NotFound, Some("make it first, or choose another with -w")),
         Cause::NoSuchUser => (Code::NotFound, Some("name an account of the image, or give a number")),

@@ -195,6 +195,8 @@ pub enum Cause {
     System,
     Invalid,
     NoSuchProgram,
+    /// The program is there, but not what runs it.
+    NoInterpreter,
     NotExecutable,
     NoSuchDirectory,
     NoSuchUser,

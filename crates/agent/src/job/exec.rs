@@ -253,7 +253,7 @@ impl Plan<'_> {
                     Some(name) => format!("{program}: its interpreter {:?} was not found", shown(name)),
                     None => format!("{program}: its interpreter (the dynamic loader) was not found"),
                 };
-                (Cause::NoSuchProgram, message)
+                (Cause::NoInterpreter, message)
             }
             (Step::Execute, Errno::NOENT | Errno::NOTDIR) => {
                 (Cause::NoSuchProgram, format!("{program}: command not found"))
