@@ -179,7 +179,7 @@ impl Podman {
         command
     }
 
-    /// Without a network, as marcot is; and with limits that it can set without `CAP_SYS_RESOURCE`.
+    /// Without a network, which is its fastest; and with limits that it can set without `CAP_SYS_RESOURCE`.
     pub fn run(&self, flags: &str, argv: &[impl AsRef<OsStr>]) -> f64 {
         let plain = "--pull=never --network=none --ulimit=nofile=1024 --ulimit=nproc=4096";
         time(self.command(&format!("run {flags} {plain} {PODMAN_IMAGE}")).args(argv))
