@@ -2,4 +2,6 @@
 
 use marcot_fuzz::layers::{run, seeds};
 
-libfuzzer_sys::fuzz_target!(init: marcot_fuzz::sow(seeds()), |input: &[u8]| _ = run(input));
+libfuzzer_sys::fuzz_target!(init: marcot_fuzz::sow(seeds()), |input: &[u8]| {
+    let _ = run(input);
+});
