@@ -67,6 +67,10 @@ fn claim(authority: &[u8]) -> Claim {
     }
 }
 
+fn may_begin_method(byte: &u8) -> bool {
+    byte.is_ascii_alphanumeric() || b"!#$%&'*+-.^_`|~".contains(byte)
+}
+
 /// `None` until the hello is whole.
 fn server_name(mut bytes: &[u8]) -> Option<Claim> {
     let mut acceptor = Acceptor::default();
@@ -189,7 +193,7 @@ impl Inspector {
         let so_far = [&self.line, &pending[..pending.len().min(LONGEST_HEAD)]].concat();
         let text = so_far.trim_ascii_start();
         let end = text.iter().position(|&c| c == b'\n' || c == 0);
-        if end.is_none() && text.first().is_none_or(u8::is_ascii_alphabetic) && so_far.len() < LONGEST_HEAD {
+        if end.is_none() && text.first().is_none_or(may_begin_method) && so_far.len() < LONGEST_HEAD {
             self.line = so_far;
             return Seen::Unfinished;
         }
@@ -307,6 +311,13 @@ mod tests {
              GET / HTTP/1.0\nHost: [::1]:80\n\n"
         );
         assert_eq!(claims(8080, stream), [name("a.example"), name("b"), name("[::1]")]);
+    }
+
+    #[test]
+    fn a_request_is_found_whatever_its_method_begins_with() {
+        for first in ['\'', '7', '*', '~'] {
+            assert_eq!(claims(8080, format!("{first}OST / HTTP/1.1\r\nHost: b\r\n\r\n")), [name("b")]);
+        }
     }
 
     #[test]
