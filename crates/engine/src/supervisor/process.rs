@@ -64,8 +64,19 @@ fn detach() -> std::io::Result<(OwnedFd, Lock)> {
     Ok((tether, lock))
 }
 
+/// glibc gives each thread a heap, and when asked to trim them leaves the free end of all but the first. Those of
+/// passing threads would add up to tens of megabytes.
+fn use_one_heap() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it only tunes the allocator, and there is no other thread yet.
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 1);
+    }
+}
+
 fn supervise(args: &[OsString]) -> Result<()> {
     let _ = rustix::thread::set_name(c"marcot");
+    use_one_heap();
     match args {
         [backend, id, home] => {
             let (tether, lock) = detach()?;
