@@ -27,6 +27,6 @@ pub fn measure(rig: &Rig) {
     });
     let works = ["the part of a guest's 512 MiB that commands cannot have", "the host's memory for a guest"];
     for (which, work) in works.into_iter().enumerate() {
-        compare_in(megabytes, work, ours[which], ("Debian's", theirs[which]), Goal::None);
+        compare_in(megabytes, work, ours[which], ("Debian's", theirs[which]), Goal::Less);
     }
 }

@@ -65,6 +65,8 @@ pub enum Goal {
     Faster(f64),
     /// marcot takes at most this many times as much.
     Within(f64),
+    /// There is none, and what is compared is no time.
+    Less,
     None,
 }
 
@@ -104,6 +106,7 @@ pub fn compare_in(unit: fn(f64) -> String, work: &str, ours: f64, (peer, theirs)
     let (ratio, goal) = match goal {
         Goal::Faster(times) => (faster, format!("{times}× faster: {}", verdict(theirs / ours >= times))),
         Goal::Within(times) => (within, format!("at most {times}×: {}", verdict(ours / theirs <= times))),
+        Goal::Less => (within, String::new()),
         Goal::None => (if ours * 1.5 < theirs { faster } else { within }, String::new()),
     };
     println!("| {work} | {} | {peer}: {} | {ratio} | {goal} |", unit(ours), unit(theirs));

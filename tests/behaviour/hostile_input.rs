@@ -215,11 +215,11 @@ fn a_deep_tree_in_a_guest_fails_its_captures_until_it_is_gone(t: &World) {
     assert_eq!((result.exit_code, result.node), (Some(0), None));
     assert_has!(result.capture_error.unwrap().message, "more than 2048");
 
-    // It is taken apart from the top in the same way.
-    let after = sb.node(
-        "p=top$(printf '/d%.0s' $(seq 499))/top
-         while [ -e $p ]; do mv $p rest; rm -r top; mv rest top; done; rm -r top; touch new",
-    );
+    // It is taken apart from the top in the same way, by commands that end soon on a slow disk too.
+    let peel = "p=top$(printf '/d%.0s' $(seq 499))/top
+        for n in $(seq 100); do [ -e $p ] || break; mv $p rest; rm -r top; mv rest top; done";
+    (0..depth() / 50_000).for_each(|_| drop(sb.exec("", peel).data::<ExecResult>()));
+    let after = sb.node(&format!("{peel}; rm -r top; touch new"));
     assert_eq!(t.changes(&format!("{before} {after}")), ["A /work/new"]);
 }
 
